@@ -1,0 +1,1 @@
+"""Losses and sources of negatives: tensors in, tensors out."""
