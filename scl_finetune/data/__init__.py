@@ -1,0 +1,1 @@
+"""Any source of texts becomes one shape of table."""
