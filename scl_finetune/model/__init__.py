@@ -1,0 +1,1 @@
+"""Loading a classifier, and getting its embedding and logits in one pass."""

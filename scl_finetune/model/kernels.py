@@ -1,0 +1,71 @@
+"""Faster CPU routes for linear layers and dropout. They apply inside `kernels()`, so the model itself is untouched."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+# Below this many multiplications, setting up a oneDNN call costs more than it saves.
+SMALL_PRODUCT = 2**22
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """torch sends float32 products to MKL, which leaves AVX-512 unused on AMD's processors."""
+    cpu = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
+
+
+def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return _times_transposed(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            _times_transposed(gradient, weight.T) if for_inputs else None,
+            _times_transposed(gradient.T, inputs.T) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    plain = input.ndim == 2 and input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if plain and len(input) * weight.numel() >= SMALL_PRODUCT and onednn_is_faster():
+        return _Linear.apply(input, weight, bias)
+    return functional.linear(input, weight, bias)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Four 16-bit draws from each random number, where torch's CPU dropout spends a whole one on each element."""
+    dropped = round(p * 2**16)
+    if not training or not 0 < dropped < 2**16:
+        return functional.dropout(input, p, training)
+    bits = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    draws = bits.view(torch.int16)[: input.numel()].view(input.shape)
+    keep = draws.clamp_(dropped - 2**15 - 1, dropped - 2**15).sub_(dropped - 2**15 - 1)
+    return input * keep.to(input.dtype).mul_(2**16 / (2**16 - dropped))
+
+
+class _CpuKernels(TorchFunctionMode):
+    routes: dict[Callable, Callable] = {functional.linear: _linear, functional.dropout: dropout}  # noqa: RUF012
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return self.routes.get(func, func)(*args, **kwargs or {})
+
+
+def kernels(device: torch.device) -> AbstractContextManager:
+    return _CpuKernels() if device.type == "cpu" else nullcontext()

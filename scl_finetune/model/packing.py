@@ -1,0 +1,92 @@
+"""The forward pass without padding."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..options import Pooling
+from .families import Bert, Heads
+from .kernels import dropout, kernels
+from .layout import Block, Layout, plan, sizes
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float) -> Tensor:
+    if mask is not None:
+        mask = mask.to(query.dtype)
+    if p == 0 or query.device.type != "cpu":
+        return functional.scaled_dot_product_attention(query, key, value, mask, p)
+    # With dropout, torch's CPU attention is these same steps around a far slower mask.
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    return dropout((scores if mask is None else scores.add_(mask)).softmax(-1), p) @ value
+
+
+def _attention(heads: Heads, count: int, blocks: list[Block], masks: list[Tensor | None], p: float) -> Tensor:
+    parts = [part.split(sizes(blocks)) if len(blocks) > 1 else [part] for part in heads]
+    contexts = []
+    for block, mask, *flat in zip(blocks, masks, *parts, strict=True):
+        query, key, value = (part.reshape(block.rows, block.width, count, -1).transpose(1, 2) for part in flat)
+        contexts.append(_attend(query, key, value, mask, p).transpose(1, 2).reshape(flat[0].shape))
+    return torch.cat(contexts) if len(contexts) > 1 else contexts[0]
+
+
+def _masks(family: Bert, kind: str, layout: Layout, like: Tensor) -> list[Tensor | None]:
+    masks = []
+    for block, apart in zip(layout.blocks, layout.masks(like.dtype), strict=True):
+        bias = family.attention_bias(kind, block.width, like)
+        masks.append(apart if bias is None else bias if apart is None else apart + bias)
+    return masks
+
+
+def _layer(
+    family: Bert, layer: Any, layout: Layout, masks: list[Tensor | None], read: Tensor | None, hidden: Tensor
+) -> Tensor:
+    """One encoder layer. After attention, only the tokens in `read` go on."""
+    with kernels(hidden.device):
+        heads = family.before_attention(layer, hidden)
+    p = family.attention_dropout(layer) if layer.training else 0.0
+    context = _attention(heads, family.config.num_attention_heads, layout.blocks, masks, p)
+    if read is not None:
+        context, hidden = context[read], hidden[read]
+    with kernels(hidden.device):
+        return family.after_attention(layer, context, hidden)
+
+
+def packed_pass(
+    family: Bert, batch: Mapping[str, Tensor], lengths: list[int], pooling: Pooling
+) -> tuple[Tensor, Tensor]:
+    """The pooled embedding and the logits of a batch that is padded on the right."""
+    input_ids = batch["input_ids"]
+    layout = plan(lengths, input_ids.device)
+    counts = torch.tensor(lengths, device=input_ids.device)
+    real = (torch.arange(input_ids.shape[1], device=input_ids.device) < counts[:, None]).flatten().nonzero()[:, 0]
+    types = batch.get("token_type_ids", torch.zeros_like(input_ids))
+    tokens = (layout.spread(part.flatten()[real])[None] for part in (input_ids, types, family.positions(input_ids)))
+    with kernels(input_ids.device):
+        hidden = family.embed(*tokens)[0]
+
+    masks = {
+        kind: _masks(family, kind, layout, hidden) for kind in sorted(set(map(family.attention_kind, family.layers)))
+    }
+    needs_mean = "mean" in (pooling, family.head_pooling)
+    for layer in family.layers:
+        read = layout.starts if layer is family.layers[-1] and not needs_mean else None
+        step = partial(_layer, family, layer, layout, masks[family.attention_kind(layer)], read)
+        if getattr(layer, "gradient_checkpointing", False) and layer.training and torch.is_grad_enabled():
+            hidden = layer._gradient_checkpointing_func(step, hidden)  # type: ignore[operator]
+        else:
+            hidden = step(hidden)
+    hidden = family.after_layers(hidden)
+
+    pooled = {"cls": hidden[layout.starts] if needs_mean else hidden}
+    if needs_mean:
+        sums = hidden.new_zeros(
+            len(lengths) + 1, hidden.shape[1], dtype=torch.promote_types(hidden.dtype, torch.float32)
+        )
+        pooled["mean"] = (sums.index_add(0, layout.owners, hidden.to(sums.dtype))[:-1] / counts[:, None]).to(
+            hidden.dtype
+        )
+    return pooled[pooling], family.head(pooled[family.head_pooling])
