@@ -1,0 +1,1 @@
+"""What a finished run shows and ships: the report and the ONNX export."""

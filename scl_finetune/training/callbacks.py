@@ -1,0 +1,84 @@
+"""The command's progress line, and its checkpoints on a timer and on a signal."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+from transformers import TrainerCallback
+
+from ..errors import Interrupted, log
+
+SAVE_EVERY_SECONDS = 300
+SHOWN = ("ce_loss", "scl_loss", "eval_accuracy", "eval_spearman")
+
+
+class Progress(TrainerCallback):
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.shown: dict[str, str] = {}
+        hidden = not state.is_world_process_zero or not log.isEnabledFor(20)
+        self.bar = tqdm(
+            desc="Training",
+            total=state.max_steps,
+            initial=state.global_step,
+            unit="step",
+            disable=hidden,
+            mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15,
+            maxinterval=60,
+            smoothing=0.05,
+        )
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.bar.update()
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:  # type: ignore[override]
+        self.shown |= {name: f"{logs[name]:.3f}" for name in SHOWN if name in logs}
+        self.bar.set_postfix(self.shown, refresh=False)
+
+    def close(self) -> None:
+        if hasattr(self, "bar"):
+            self.bar.close()
+
+
+class Saver(TrainerCallback):
+    """Saves every `steps` or every few minutes. After Ctrl-C or SIGTERM it finishes the step, saves and stops."""
+
+    def __init__(self, steps: int | None) -> None:
+        self.steps, self.last_save = steps, time.monotonic()
+        self.received = self.stopping = 0
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        def note(number: int, _frame: Any) -> None:
+            if self.received and number == signal.SIGINT and not torch.distributed.is_initialized():
+                raise KeyboardInterrupt
+            self.received = number
+
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        overdue = time.monotonic() - self.last_save > SAVE_EVERY_SECONDS
+        due = state.global_step % self.steps == 0 if self.steps else overdue
+        wishes = [self.received, int(due)]
+        if args.world_size > 1:  # clocks and signals differ between processes, and saving needs them all
+            agreed = torch.tensor(wishes, device=args.device)
+            torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MAX)
+            wishes = agreed.tolist()
+        self.stopping = wishes[0]
+        control.should_save |= any(wishes)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.last_save = time.monotonic()
+        if self.stopping:
+            raise Interrupted(f"Stopped at step {state.global_step} of {state.max_steps}, and saved.", self.stopping)

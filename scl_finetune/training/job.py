@@ -1,0 +1,162 @@
+"""A corpus and the user's options become a job: a model that is ready to train, its rows, and every option settled."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from accelerate import PartialState
+from pydantic import PositiveInt
+from transformers import set_seed
+
+from ..config import convert
+from ..data.corpus import Corpus
+from ..data.splits import per_class
+from ..data.tokenize import Tokens, tokenize
+from ..errors import SCLError
+from ..manifest import Manifest
+from ..model.devices import pick_device, pick_precision, process_count
+from ..model.families import family_of
+from ..model.load import Checkpoint, add_lora, default_length, length_limit
+from ..model.surgery import pool_in_model, remove_averaging, straighten_head
+from ..options import Options, complete
+from . import recipe
+from .head import centre_head, head_inputs, set_head
+from .label_examples import borne_out, description_examples, name_examples
+from .rows import Rows
+
+# The head starts from at most this many rows, or four a class.
+CENTRE_ROWS = 256
+
+
+@dataclass
+class Job:
+    options: Options
+    corpus: Corpus
+    model: Any
+    tokenizer: Any
+    manifest: Manifest
+    rows: Rows  # the corpus's training rows, then any label examples
+
+
+def settled(given: dict[str, Any]) -> Options:
+    options = Options(**given)
+    complete(options)
+    if options.public and not options.push_to_hub:
+        raise SCLError("--public has an effect only with --push-to-hub. Add that, or leave it out.")
+    if options.label_descriptions is not None and given.get("label_examples") is False:
+        raise SCLError("--label-descriptions are label examples, which are switched off. Leave out one of the two.")
+    options.device = pick_device(options.device)  # type: ignore[assignment]
+    options.precision = pick_precision(options.precision, options.device)  # type: ignore[assignment]
+    return options
+
+
+def _shape(corpus: Corpus, model: Any, own_pooling: Any) -> recipe.Shape:
+    return recipe.Shape(
+        rows=len(corpus.train),
+        class_sizes=corpus.sizes if corpus.classes else np.array([]),
+        validation_rows=len(corpus.splits.get("validation", [])),
+        pairs=bool(corpus.columns.pair),
+        multi_label=bool(corpus.classes and corpus.classes.multi_label),
+        own_pooling=own_pooling,
+        can_average=family_of(model) is not None,
+        width=model.config.hidden_size,
+        depth=model.config.num_hidden_layers,
+    )
+
+
+def _checked_length(length: int, model: Any, tokenizer: Any, pairs: bool) -> int:
+    least, most = tokenizer.num_special_tokens_to_add(pairs) + 1 + pairs, length_limit(model, tokenizer)
+    if not least <= length <= most:
+        raise SCLError(f"--max-length must be from {least} to {most} for this model, not {length}.")
+    return length
+
+
+def _rows(corpus: Corpus, tokenizer: Any, max_length: int) -> Rows:
+    texts = corpus.train.texts
+    if corpus.classes:
+        return Rows(tokenize(tokenizer, texts, max_length), corpus.train.labels)
+    return Rows(Tokens.join([tokenize(tokenizer, texts[role], max_length) for role in texts]), None, len(texts.columns))
+
+
+def _start_from_rows(job: Job) -> None:
+    """Add the label examples that fit, and put the head at the class centres."""
+    options, classes, pooling = job.options, job.corpus.classes, job.manifest.pooling
+    assert classes is not None
+    groups = {}
+    if options.label_examples and not job.corpus.columns.pair:
+        described = description_examples(options.label_descriptions, classes, options.encoding)
+        groups = {
+            kind: examples
+            for kind, examples in [("names", name_examples(classes)), ("descriptions", described)]
+            if examples
+        }
+    elif options.label_descriptions is not None:
+        raise SCLError(
+            "--label-descriptions serve as examples of single texts: not with pairs, or with --recipe paper."
+        )
+    if options.head != "centres" and not groups:
+        return
+    sample = per_class(
+        job.corpus.train.strata, max(4, min(CENTRE_ROWS // len(classes), 64), 16 * (len(classes) <= 200)), options.seed
+    )
+    embeddings, inputs = head_inputs(job.model, job.rows.tokens, pooling, sample)
+    sampled = targets = job.corpus.train.labels[sample]
+    for kind, examples in groups.items():
+        numbers, texts = np.array([number for number, _ in examples]), pd.Series([text for _, text in examples])
+        vectors, own_inputs = head_inputs(job.model, tokenize(job.tokenizer, texts, job.manifest.max_length), pooling)
+        keep = borne_out(vectors, numbers, embeddings, sampled)
+        job.corpus.notes.append(f"label {kind}: {keep.sum():,} of {len(keep):,} fit the rows and train as examples")
+        if keep.any():
+            labels = np.eye(len(classes), dtype=np.uint8)[numbers[keep]] if classes.multi_label else numbers[keep]
+            tokens = Tokens.join([job.rows.tokens, tokenize(job.tokenizer, texts[keep], job.manifest.max_length)])
+            job.rows = Rows(tokens, np.concatenate([job.rows.labels, labels]))  # type: ignore[list-item]
+            inputs, targets = torch.cat([inputs, own_inputs[keep]]), np.concatenate([targets, labels])
+    if options.head == "centres":
+        weight, bias = centre_head(inputs, targets, len(classes))
+        if classes.multi_label:
+            bias += torch.from_numpy(job.corpus.sizes / len(job.corpus.train)).logit(eps=1e-4)
+        set_head(job.model, weight, bias)
+
+
+def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
+    options, classes = settled(given), corpus.classes
+    set_seed(options.seed)
+    checkpoint = Checkpoint(options.model, options.trust_remote_code)
+    tokenizer = checkpoint.tokenizer()
+    model = checkpoint.new_classifier(
+        classes.names if classes else ["0", "1"], bool(classes and classes.multi_label), tokenizer.pad_token_id
+    )
+    shape = _shape(corpus, model, "mean" if remove_averaging(model) else checkpoint.own_pooling())
+    chosen = recipe.for_model(shape, options) | {"max_length": default_length(checkpoint, model, tokenizer)}
+    options = settled(chosen | given)
+
+    pairs = bool(classes and corpus.columns.pair)
+    tokenizer.model_max_length = max_length = _checked_length(options.max_length or 0, model, tokenizer, pairs)
+    tokenizer.padding_side = "right"
+    pooling = pool_in_model(model, options.pooling) if classes else options.pooling
+    if classes and options.head == "centres":
+        straighten_head(model)
+    model.get_input_embeddings().requires_grad_(not options.freeze_embeddings)
+    model.to(PartialState(cpu=options.device == "cpu").device if process_count() > 1 else options.device)
+    columns = replace(corpus.columns, group=None, negative=None, pair=corpus.columns.pair if pairs else None)
+    job = Job(
+        options,
+        corpus,
+        model,
+        tokenizer,
+        Manifest(classes, columns, pooling, max_length),
+        _rows(corpus, tokenizer, max_length),
+    )
+    if classes:
+        _start_from_rows(job)
+    if options.lora_rank:
+        job.model = add_lora(model, options.lora_rank)
+
+    accumulation = convert(
+        "gradient_accumulation_steps", (options.set or {}).get("gradient_accumulation_steps", 1), PositiveInt
+    )
+    chosen |= recipe.for_schedule(replace(shape, rows=len(job.rows)), options, given, accumulation * process_count())
+    job.options = settled(chosen | given)
+    return job

@@ -1,0 +1,120 @@
+"""The rules that fill in the options marked auto. They see the size and shape of the data and the model, and no more."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..options import Options, Pooling
+from .objective import RARE_SHARE
+
+PAPER = {
+    "pooling": "cls",
+    "head": "random",
+    "label_examples": False,
+    "freeze_embeddings": False,
+    "class_weights": "none",
+    "sampler": "random",
+    "reduction": "sum",
+    "scl_lambda": 0.9,
+    "temperature": 0.3,
+    "batch_size": 16,
+    "learning_rate": 1e-5,
+}
+PAPER_EPOCHS, PAPER_LEAST_STEPS = 3, 100
+# A smaller validation split ranks checkpoints by chance more than by merit.
+ROWS_TO_PICK_BY = 1000
+LARGE_BATCH = 256
+
+
+@dataclass
+class Shape:
+    rows: int
+    class_sizes: np.ndarray
+    validation_rows: int
+    pairs: bool
+    multi_label: bool
+    own_pooling: Pooling | None  # a sentence encoder's
+    can_average: bool
+    width: int
+    depth: int
+
+    @property
+    def rows_a_class(self) -> float:
+        return self.rows / max(len(self.class_sizes), 1)
+
+    @property
+    def has_rare_class(self) -> bool:
+        return bool(len(self.class_sizes)) and self.class_sizes.min() < RARE_SHARE * self.class_sizes.mean()
+
+
+def _rate_scale(shape: Shape, options: Options) -> float:
+    """Wider and deeper models need smaller steps: 1 for MiniLM, 0.35 for a base model. Adapters need larger ones."""
+    return min(384 / shape.width * math.sqrt(6 / shape.depth), 4) * (8 if options.lora else 1)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def for_model(shape: Shape, options: Options) -> dict[str, Any]:
+    if options.mode == "simcse":
+        return {
+            "pooling": shape.own_pooling or "cls",
+            "label_examples": False,
+            "freeze_embeddings": not options.recipe == "paper",
+        }
+    if options.recipe == "paper":
+        return PAPER
+    # A plain model's [CLS] means little until it has seen a few thousand rows.
+    averaged = shape.own_pooling == "mean" or (shape.own_pooling is None and shape.rows < 2000 and not shape.pairs)
+    return {
+        "pooling": "mean" if averaged and shape.can_average else "cls",
+        "head": "centres",
+        "label_examples": not shape.pairs and (shape.rows_a_class < 200 or options.label_descriptions is not None),
+        "freeze_embeddings": True,
+        "class_weights": "rare" if shape.has_rare_class else "none",
+        "sampler": "class-aware",
+    }
+
+
+def _simcse(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
+    rate = 3e-5 if shape.own_pooling else 1.4e-4
+    chosen = {
+        "scl_lambda": 1.0,
+        "temperature": 0.05,
+        "batch_size": 64,
+        "learning_rate": _rounded(rate * _rate_scale(shape, options)),
+    }
+    return chosen, max(shape.rows, 30 * min(64, shape.rows))
+
+
+def _supervised(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
+    """The choices, and the number of rows to see in all."""
+    if options.recipe == "paper":
+        return {}, max(PAPER_EPOCHS * shape.rows, PAPER_LEAST_STEPS * PAPER["batch_size"])  # type: ignore[operator]
+    chosen = {
+        "scl_lambda": 0.9,
+        "temperature": 0.1,
+        "batch_size": math.ceil(shape.rows / math.ceil(shape.rows / 32)),
+        "learning_rate": _rounded(1e-4 * _rate_scale(shape, options)),
+    }
+    return chosen, max(30 * chosen["batch_size"], 130 * shape.rows**0.6, shape.rows)
+
+
+def for_schedule(shape: Shape, options: Options, given: dict[str, Any], rows_a_step: int) -> dict[str, Any]:
+    """`rows_a_step` multiplies the batch size: processes × accumulation."""
+    chosen, seen = (_simcse if options.mode == "simcse" else _supervised)(shape, options)
+    batch_size = given.get("batch_size", chosen.get("batch_size", options.batch_size))
+    steps_an_epoch = math.ceil(shape.rows / (batch_size * rows_a_step))
+    if "epochs" not in given and "max_steps" not in given:
+        chosen["max_steps"] = math.ceil(seen / min(batch_size * rows_a_step, shape.rows))
+    epochs = given.get("epochs") or (given | chosen)["max_steps"] / steps_an_epoch
+    if batch_size > LARGE_BATCH and options.device == "cpu":
+        chosen["chunk_size"] = 32
+    if options.mode == "simcse":
+        return chosen | {"best_metric": "spearman" if shape.validation_rows else "last"}
+    picks = shape.validation_rows >= ROWS_TO_PICK_BY and epochs > 1 and options.scl_lambda < 1 and not options.shots
+    metric = "macro_f1" if shape.has_rare_class or shape.multi_label else "accuracy"
+    return chosen | {"best_metric": metric if picks else "last"}
