@@ -1,3 +1,3 @@
-from .cli import main
+from .cli import script
 
-raise SystemExit(main())
+script()

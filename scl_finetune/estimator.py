@@ -43,7 +43,7 @@ class SCLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     """
 
     def __init__(self, model: str | None = None, **options: Any) -> None:
-        vars(self).update(dict.fromkeys(PARAMETERS))
+        self.__dict__.update(dict.fromkeys(PARAMETERS))
         self.set_params(model=model, **options)
 
     @classmethod
@@ -72,7 +72,7 @@ class SCLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         table, cells = _table(X), np.asarray(y).tolist() if hasattr(y, "shape") else list(y)
         if len(cells) != len(table):
             raise SCLError(f"There are {len(table):,} texts and {len(cells):,} labels. Give one label for each text.")
-        shape = getattr(y, "shape", ())
+        shape: Any = getattr(y, "shape", ())
         self.label_columns_ = shape[1] if len(shape) == 2 and shape[1] > 1 else None
         if self.label_columns_:
             cells = [np.flatnonzero(row).tolist() for row in cells]
@@ -164,7 +164,7 @@ class SCLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         files = state.pop("_files", None)
-        vars(self).update(state)
+        self.__dict__.update(state)
         if files:
             folder = tempfile.TemporaryDirectory()
             for name, content in files.items():

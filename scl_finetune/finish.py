@@ -7,19 +7,17 @@ import torch
 
 from .contrastive.pairs import unit
 from .data.corpus import Split
-from .data.labels import strata
-from .data.splits import per_class
+from .data.labels import class_sizes
 from .inference import Decisions, Predictor, typicality
 from .metrics import Scorer
-from .model.features import Features
 from .model.surgery import last_linear
 from .training import calibration
 from .training.gradcache import joined
-from .training.head import centre_head, class_means, fit_logistic, head_inputs, set_head
+from .training.head import centre_sample, class_means, final_head, head_inputs, set_head
 from .training.job import Job
-from .training.objective import class_weights
 
 CALIBRATION_ROWS = 5000
+FINAL_CENTRE_ROWS = 1024
 
 
 def score(
@@ -30,25 +28,42 @@ def score(
     return predictor.score(split.labels, decisions or predictor.decisions(split.texts), scorers)
 
 
-def _settle_head(job: Job) -> None:
+@torch.no_grad()
+def _scale_logits(job: Job, factor: float) -> None:
+    """A temperature lives in the head's weights, so that stock loaders give the same probabilities."""
+    for parameter in last_linear(job.model).parameters():
+        parameter.mul_(factor)
+
+
+@torch.no_grad()
+def _settle_head(job: Job, sharpness: float | None) -> None:
+    """Note the class centres, and put the head there if nothing trained it or the rows are few."""
     classes, labels = len(job.corpus.classes or []), job.rows.labels
     assert labels is not None
-    sample = per_class(strata(labels), max(4, min(1024 // classes, 128), 16 * (classes <= 200)), job.options.seed)
+    sample = centre_sample(labels, classes, job.options.seed, FINAL_CENTRE_ROWS)
     embeddings, inputs = head_inputs(job.model, job.rows.tokens, job.manifest.pooling, sample)
     job.manifest.arrays["centres"] = unit(class_means(unit(embeddings), labels[sample], classes)).numpy()
-    if job.options.scl_lambda == 1 or (job.options.head == "centres" and len(sample) == len(labels)):
-        set_head(job.model, *centre_head(inputs, labels[sample], classes))
+    few = len(job.corpus.train) <= FINAL_CENTRE_ROWS and labels.ndim == 1 and job.options.head == "centres"
+    if job.options.scl_lambda == 1 or few:
+        set_head(job.model, *final_head(inputs, labels[sample], classes, class_sizes(labels, classes) / len(labels)))
+    if sharpness:
+        some = slice(None, None, 1 + len(sample) // CALIBRATION_ROWS)
+        head = last_linear(job.model)
+        logits, own = head(inputs[some].to(head.weight)).cpu(), labels[sample][some]
+        # No surer than its own training rows bear out.
+        _scale_logits(
+            job, min(sharpness / max(calibration.sharpness(logits, own), 1e-6), calibration.logit_scale(logits, own))
+        )
 
 
 @torch.no_grad()
 def _calibrate(job: Job, predictor: Predictor, validation: Split) -> Decisions | None:
-    """Fold a temperature into the head, so that stock loaders give the same probabilities."""
+    """Fit the temperature, thresholds and rejection rates. Gives the decisions if it saw every row."""
     rows = np.sort(np.random.default_rng(job.options.seed).permutation(len(validation))[:CALIBRATION_ROWS])
     sample = validation.take(rows)
     embeddings, logits = joined(list(predictor.features(sample.texts)))
     scale = calibration.logit_scale(logits, sample.labels)
-    for parameter in last_linear(job.model).parameters():
-        parameter.mul_(scale)
+    _scale_logits(job, scale)
     arrays = job.manifest.arrays
     arrays["typicality"] = np.sort(typicality(embeddings, arrays)[sample.strata >= 0])
     if predictor.classes.multi_label:
@@ -56,7 +71,9 @@ def _calibrate(job: Job, predictor: Predictor, validation: Split) -> Decisions |
     return predictor.decide(logits * scale) if len(sample) == len(validation) else None
 
 
-def finish(job: Job, scorers: list[Scorer]) -> tuple[Predictor, dict[str, Any], dict[str, Decisions]]:
+def finish(
+    job: Job, scorers: list[Scorer], sharpness: float | None = None
+) -> tuple[Predictor, dict[str, Any], dict[str, Decisions]]:
     """The final model, its scores for each split, and its decisions there."""
     if job.options.lora:
         job.model = job.model.merge_and_unload()
@@ -64,7 +81,7 @@ def finish(job: Job, scorers: list[Scorer]) -> tuple[Predictor, dict[str, Any], 
     scored = {name: split for name, split in job.corpus.splits.items() if name != "train"}
     decisions: dict[str, Decisions] = {}
     if job.corpus.classes:
-        _settle_head(job)
+        _settle_head(job, sharpness)
         known = _calibrate(job, predictor, scored["validation"]) if "validation" in scored else None
         decisions = {
             name: (name == "validation" and known) or predictor.decisions(split.texts) for name, split in scored.items()

@@ -42,7 +42,7 @@ def _onnx_forward(path: Path | None) -> Forward:
 
     def forward(batch: dict[str, torch.Tensor]) -> Features:
         inputs = {name: batch.get(name, torch.zeros_like(batch["input_ids"])).numpy() for name in wanted}
-        return Features(*map(torch.from_numpy, session.run(["embedding", "logits"], inputs)))
+        return Features(*map(torch.from_numpy, session.run(["sentence_embedding", "logits"], inputs)))
 
     return forward
 

@@ -52,7 +52,14 @@ class Manifest:
             raise SCLError(f"{checkpoint.name} lacks {ARRAYS_FILE}. Copy the whole run folder.")
         classes = settings["classes"] and Classes(**settings["classes"])
         arrays = load_file(path) if path else {}
-        return cls(**settings | {"classes": classes, "columns": Columns(**settings["columns"]), "arrays": arrays})
+        return cls(
+            classes,
+            Columns(**settings["columns"]),
+            settings["pooling"],
+            settings["max_length"],
+            settings["runtime"],
+            arrays,
+        )
 
 
 def write_json(path: Path, content: Any) -> None:

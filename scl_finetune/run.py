@@ -1,9 +1,7 @@
 """options → data → model → train → evaluate → save"""
 
-import gc
 import shlex
 import shutil
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,27 +10,23 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
 from .config import gather
-from .data.corpus import Corpus, load_corpus
+from .data.corpus import load_corpus
 from .data.reader import is_path
 from .data.summary import summarise
-from .errors import Interrupted, SCLError, explaining_memory, listing, log
+from .errors import Interrupted, SCLError, explaining_memory, log
 from .finish import finish, score
+from .fitting import LESS_MEMORY, estimate_sharpness, scorers_of, train_job
 from .hub.upload import Repository, facts_of, open_repository, upload
 from .inference import Predictor
 from .manifest import save_for_sentence_transformers, write_json
-from .metrics import Scorer, extra_scorers
+from .metrics import Scorer
 from .model.devices import process_count
 from .model.features import reads_last_token
 from .model.load import save_pretrained
 from .options import Options
 from .record import METRICS, PENDING, REPORT, SETTINGS, RunFolder, new_folder
 from .training.job import Job, prepare, settled
-from .training.loop import Outcome, arguments, train, typed_arguments
-
-LESS_MEMORY = (
-    "Add --chunk-size 8, which keeps the batch and its gradients, or lower --max-length or --batch-size, "
-    "or add --set activation_checkpointing=true."
-)
+from .training.loop import arguments, typed_arguments
 
 
 @dataclass
@@ -54,38 +48,6 @@ class Run:
             figure.show()
 
 
-def _scorers(job: Job) -> list[Scorer]:
-    """Loaded and tried before training, with the score that is to pick the checkpoint."""
-    classes, best = job.corpus.classes, job.options.best_metric
-    scorers = extra_scorers(job.options.metric, len(classes), classes.multi_label) if classes else []
-    if best != "last" and (validation := job.corpus.splits.get("validation")):
-        trial = validation.take(validation.labels.argsort(0)[[0, -1]] if not classes else [0])  # type: ignore[arg-type]
-        known = score(Predictor.of(job.model, job.tokenizer, job.manifest), trial, scorers)
-        if best not in known:
-            raise SCLError(f"--best-metric cannot be {best!r}. The scores are {listing(known)}; or give last.")
-    return scorers
-
-
-def _train(job: Job, folder: Path, scorers: list[Scorer]) -> Outcome:
-    def validate() -> dict[str, float]:
-        predictor = Predictor.of(job.model, job.tokenizer, job.manifest, job.options.precision)
-        return score(predictor, job.corpus.splits["validation"], scorers)
-
-    outcome = train(job, arguments(job, folder), validate, job.options.resume)
-    gc.collect()  # Trainer is full of cycles, which would keep the optimiser's state alive
-    return outcome
-
-
-def fit(corpus: Corpus, given: dict[str, Any]) -> tuple[Predictor, dict[str, Any]]:
-    """Train and score, and keep nothing on disk: for the experiments."""
-    with tempfile.TemporaryDirectory() as folder, explaining_memory(LESS_MEMORY):
-        job = prepare(corpus, given)
-        scorers = _scorers(job)
-        outcome = _train(job, Path(folder), scorers)
-        predictor, scores, _ = finish(job, scorers)
-    return predictor, scores | {"train": outcome.figures}
-
-
 def _announce(job: Job) -> None:
     options = job.options
     summarise(job.corpus, job.rows.tokens, job.tokenizer, job.manifest.max_length)
@@ -101,7 +63,7 @@ def _announce(job: Job) -> None:
 def _new_folder(options: Options) -> Path:
     source = options.task or options.dataset or options.train
     name = Path(source).name.partition(".")[0] if is_path(source) else ""
-    chosen = [new_folder(name.strip("-") or "run") if _is_main(options) else None]
+    chosen: list[Any] = [new_folder(name.strip("-") or "run") if _is_main(options) else None]
     return (broadcast_object_list(chosen) if process_count() > 1 else chosen)[0]
 
 
@@ -122,7 +84,7 @@ def _save(job: Job, draft: Path, metrics: dict[str, Any]) -> None:
     write_json(draft / METRICS, metrics)
 
 
-def _train_and_save(job: Job, folder: RunFolder, scorers: list[Scorer], is_main: bool) -> Run:
+def _train_and_save(job: Job, given: dict[str, Any], folder: RunFolder, scorers: list[Scorer], is_main: bool) -> Run:
     from .publish.report import Report
 
     options = job.options
@@ -131,7 +93,7 @@ def _train_and_save(job: Job, folder: RunFolder, scorers: list[Scorer], is_main:
     validation = job.corpus.splits.get("validation")
     before = {"untrained": score(untrained, validation, [])} if validation and not job.corpus.classes else {}
     try:
-        outcome = _train(job, folder.path, scorers)
+        outcome = train_job(job, folder.path, scorers)
     except Interrupted as stop:
         from_files = is_path(options.train) or options.train is None
         again = (
@@ -142,9 +104,10 @@ def _train_and_save(job: Job, folder: RunFolder, scorers: list[Scorer], is_main:
         if from_files and options.push_to_hub:
             again += f" --push-to-hub {options.push_to_hub}" + " --public" * options.public
         raise Interrupted(f"{stop} To carry on, run:\n  {again}", stop.signal_number) from None
+    sharpness = estimate_sharpness(job, given, outcome.figures["steps"])
     if not is_main:
         return Run(folder.path, {}, options)
-    predictor, scores, decisions = finish(job, scorers)
+    predictor, scores, decisions = finish(job, scorers, sharpness)
     run = Run(folder.path, scores | before | {"train": outcome.figures}, options)
     keep_checkpoints = bool(options.save_steps or {"save_strategy", "save_total_limit"} & set(options.set or {}))
     with folder.filling(keep_checkpoints) as draft:
@@ -178,7 +141,7 @@ def finetune(**options: Any) -> Run:
 
     with explaining_memory(LESS_MEMORY):
         job = prepare(load_corpus(asked), given)
-        scorers, fingerprint, is_main = _scorers(job), job.corpus.fingerprint(), _is_main(asked)
+        scorers, fingerprint, is_main = scorers_of(job), job.corpus.fingerprint(), _is_main(asked)
         arguments(job, Path())
         if folder and asked.resume:
             folder.check_same(job.options, fingerprint)
@@ -189,7 +152,9 @@ def finetune(**options: Any) -> Run:
             _announce(job)
             folder.claim(job.options, fingerprint)
         run = (
-            Run(folder.path, folder.metrics(), job.options) if done else _train_and_save(job, folder, scorers, is_main)
+            Run(folder.path, folder.metrics(), job.options)
+            if done
+            else _train_and_save(job, given, folder, scorers, is_main)
         )
     if repository:
         _push(run, repository)

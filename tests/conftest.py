@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -32,6 +33,24 @@ def hub():
     yield HUB
     HUB.repos.clear()
     HUB.fault = None
+
+
+@pytest.fixture
+def glue(hub, monkeypatch):
+    """A few rows in SST-2's layout, in the folder glue/ and on the Hub."""
+    import datasets
+    import tiny
+
+    monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)  # it would ask a second host
+    table, names = tiny.demo(2), datasets.ClassLabel(names=["negative", "positive"])
+    features = datasets.Features(sentence=datasets.Value("string"), label=names)
+    files = ""
+    for split, labels in [("train", [0, 1] * 20), ("validation", [0, 1] * 5), ("test", [-1] * 4)]:
+        rows = datasets.Dataset.from_dict({"sentence": table.text[: len(labels)], "label": labels}, features)
+        rows.to_parquet(f"glue/sst2/{split}.parquet")
+        files += f"  - split: {split}\n    path: sst2/{split}.parquet\n"
+    Path("glue/README.md").write_text(f"---\nconfigs:\n- config_name: sst2\n  data_files:\n{files}---\n")
+    hub.host("datasets/nyu-mll/glue", Path("glue"))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ import torch
 import transformers
 from two_processes import CASES
 
+from scl_finetune import supcon_loss
 from scl_finetune.model.features import features
 from scl_finetune.training import gradcache
 from scl_finetune.training.augment import edited, make_edit
@@ -35,20 +36,26 @@ STILL = {"learning_rate": 0.0, "logging_steps": 1, "train_sampling_strategy": "s
 @pytest.mark.parametrize("loss", ["supcon", "supcon-in", "infonce", "triplet"])
 @pytest.mark.parametrize("negatives", ["batch", "bank", "moco"])
 @pytest.mark.parametrize("mode", ["supervised", "simcse"])
-def test_every_combination_learns_on_the_packed_path(loss, negatives, mode, caplog):
-    settings = {
-        "loss": loss,
-        "negatives": negatives,
-        "mode": mode,
-        "scl_lambda": 1,
-        "logging_steps": 4,
-        "num_train_epochs": 10,
-    }
-    separation = logged(
-        tiny.trainer("out", tiny.model(dropout=0.02), tiny.dataset(), learning_rate=3e-3, **settings), "separation"
-    )
-    assert separation[-1] > separation[0] + 0.01
-    assert "packed path" in caplog.text
+def test_every_combination_gives_the_padded_paths_gradients(loss, negatives, mode, caplog):
+    rows = tiny.dataset(roles=["positive"] if mode == "simcse" else [])
+
+    def gradients(**changes):
+        settings = {"loss": loss, "negatives": negatives, "mode": mode, "scl_lambda": 1} | changes
+        return tiny.step_gradients("out", tiny.model(), rows, **settings)[1]
+
+    packed, name = gradients(), "bert.embeddings.word_embeddings.weight"
+    assert "packed path" in caplog.text and packed[name].any()
+    tiny.assert_same(packed, gradients(packing=False))
+    if negatives != "batch":
+        assert not torch.allclose(packed[name], gradients(queue_size=1)[name])
+
+
+def test_a_bank_adds_the_earlier_batch_as_references():
+    rows, model = tiny.dataset(), tiny.model()
+    embeddings, labels = embedded(model, rows), torch.tensor(rows["label"])
+    second = supcon_loss(embeddings[8:], labels[8:], references=embeddings[:8], reference_labels=labels[:8])
+    expected = [supcon_loss(embeddings[:8], labels[:8]).item(), second.item()]
+    assert logged(tiny.trainer("out", model, rows, negatives="bank", **STILL)) == pytest.approx(expected, rel=1e-5)
 
 
 def test_supervised_simcse_and_given_triplets_equal_their_formulas():

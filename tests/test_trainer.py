@@ -7,7 +7,6 @@ import numpy as np
 import peft
 import pytest
 import tiny
-import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -205,8 +204,8 @@ def test_hyperparameter_search_rebuilds_the_step_for_each_trial():
     seen = []
 
     def metric(prediction):
-        seen.append((trainer.objective.scl_lambda, len(trainer.step.queue.keys.ids)))
-        return accuracy(prediction) | {"closeness": -abs(trainer.objective.scl_lambda - 0.5)}
+        seen.append((trainer.scl.scl_lambda, len(trainer.step.queue.keys.ids)))
+        return accuracy(prediction) | {"closeness": -abs(trainer.scl.scl_lambda - 0.5)}
 
     extra = {"model_init": lambda: tiny.model(), "eval_dataset": tiny.dataset(), "compute_metrics": metric}
     trainer = tiny.trainer(

@@ -1,11 +1,13 @@
 """The command. Nothing heavy is imported until the flags are parsed, so that --help and typos answer at once."""
 
 import argparse
+import gc
+import io
 import os
 import signal
 import sys
 from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from .. import __version__
 from ..errors import Interrupted, SCLError, explaining_memory, suggestion
@@ -84,13 +86,9 @@ def _run(words: list[str]) -> None:
     sys.stdout.flush()
 
 
-def main(argv: list[str] | None = None) -> int:
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+def main(argv: list[str]) -> int:
     try:
-        _run(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+        _run(list(argv) or ["--help"])
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         return 128 + stop.signal_number
@@ -105,3 +103,16 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def script(argv: list[str] | None = None) -> NoReturn:
+    """`main` as a process of its own, whose settings are ours to choose."""
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # Importing torch and transformers makes millions of objects, which the collector would walk again and again.
+    gc.set_threshold(200_000)
+    status = main(sys.argv[1:] if argv is None else argv)
+    gc.freeze()
+    sys.exit(status)

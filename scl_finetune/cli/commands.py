@@ -118,7 +118,7 @@ def compare(**options: Any) -> None:
 
 
 def sweep(grid: dict[str, str] | None = None, **options: Any) -> None:
-    result = scl_finetune.sweep(grid and {name: values.split(",") for name, values in grid.items()}, **options)  # type: ignore[arg-type]
+    result = scl_finetune.sweep(grid and {name: values.split(",") for name, values in grid.items()}, **options)
     print(result.scores.to_string(index=False))
     print(f"The heat map is in {result.path / 'sweep.html'}\nTo train the best:")
     print(f"  scl-finetune --config {shlex.quote(str(result.path / 'best.yaml'))}")

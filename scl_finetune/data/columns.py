@@ -147,7 +147,7 @@ def label_for(table: pd.DataFrame, trained: Columns) -> str | None:
 
 def texts(table: pd.DataFrame, columns: Columns) -> pd.DataFrame:
     """The columns text, and pair and negative where there are any, without outer spaces."""
-    roles = {"text": columns.text or [], "pair": [columns.pair], "negative": [columns.negative]}
+    roles: dict[str, list[Any]] = {"text": columns.text or [], "pair": [columns.pair], "negative": [columns.negative]}
     result = pd.DataFrame(index=table.index)
     for role, sources in roles.items():
         if parts := [as_text(table[find(table, name, role)]).str.strip() for name in sources if name]:

@@ -121,11 +121,8 @@ def labelled_train(table: pd.DataFrame, options: Options) -> Corpus:
 def _add_scored_split(corpus: Corpus, classes: Classes, split: str, table: pd.DataFrame) -> None:
     columns = roles.match(table, corpus.columns)
     label = roles.label_for(table, columns)
-    if (
-        split == "test"
-        and label is None
-        or label
-        and labelling.is_unlabelled(labelling.parse(table[label], classes.multi_label))
+    if (split == "test" and label is None) or (
+        label and labelling.is_unlabelled(labelling.parse(table[label], classes.multi_label))
     ):
         corpus.notes.append(f"{split}: has no labels, so it is not scored")
         return

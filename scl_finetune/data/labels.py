@@ -108,7 +108,7 @@ class Classes:
         numbers = {key(value, self.exact): number for number, value in enumerate(self.values)}
         flat = [label for row in labels for label in row] if self.multi_label else labels
         found = {label: numbers.get(key(label, self.exact), -1) for label in dict.fromkeys(flat)}
-        targets = np.array([found[label] for label in flat], dtype=np.int64)
+        targets: np.ndarray = np.array([found[label] for label in flat], dtype=np.int64)
         if self.multi_label:
             rows = np.repeat(np.arange(len(labels)), [len(row) for row in labels])
             hot = np.zeros((len(labels), len(self)), dtype=np.uint8)

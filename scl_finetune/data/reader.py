@@ -84,10 +84,10 @@ def _sheet(stream: IO[bytes], name: str, known: frozenset[str]) -> Iterator[pd.D
     if len(sheets) > 1:
         log.info(f"{name}: read the sheet {title!r}, and not {listing(other for other in sheets if other != title)}")
     # A sheet stores every number as a float.
-    rows = (
+    whole = (
         [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row] for row in sheets[title]
     )
-    return grid.tables(enumerate(rows, 1), name, known, object)
+    return grid.tables(enumerate(whole, 1), name, known, object)
 
 
 def _records(rows: list[Any], name: str) -> pd.DataFrame:
@@ -101,6 +101,10 @@ def _records(rows: list[Any], name: str) -> pd.DataFrame:
     raise SCLError(f"The rows of {name} must be all objects, all texts, or all (text, label) pairs.")
 
 
+def _is_list_of_rows(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+
+
 def _from_python(content: Any, name: str) -> pd.DataFrame:
     if isinstance(content, pd.DataFrame):
         if not content.columns.is_unique:
@@ -108,9 +112,7 @@ def _from_python(content: Any, name: str) -> pd.DataFrame:
         return content.rename(columns=str)
     if isinstance(content, Mapping):
         lists = {key: value for key, value in content.items() if pd.api.types.is_list_like(value)}
-        tables = [
-            value for value in lists.values() if isinstance(value, list) and value and isinstance(value[0], Mapping)
-        ]
+        tables = list(filter(_is_list_of_rows, lists.values()))
         if len(tables) == 1:
             return _records(tables[0], name)
         if tables or len(lists) < len(content) or len({len(value) for value in lists.values()}) > 1:
@@ -135,11 +137,13 @@ def _parse_json(text: str, name: str, line: int = 1) -> Any:
 
 def _starts_with_record(sample: str) -> bool:
     """Whether the first line is a whole row by itself, as in JSONL."""
+    line, _, rest = sample.strip().partition("\n")
     try:
-        first = json.loads(sample.lstrip().partition("\n")[0])
+        first = json.loads(line)
     except json.JSONDecodeError:
         return False
-    return isinstance(first, dict) and any(isinstance(value, str) for value in first.values())
+    values = list(first.values()) if isinstance(first, dict) else []
+    return any(isinstance(value, str) for value in values) and (bool(rest) or not any(map(_is_list_of_rows, values)))
 
 
 def _text(

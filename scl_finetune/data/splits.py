@@ -36,7 +36,7 @@ def units(texts: pd.DataFrame) -> np.ndarray:
 
 
 def default_share(rows: int, classes: int) -> float:
-    """A fifth of a small set and a twentieth of a large one, phased in so that more rows never train on fewer than 18."""
+    """A fifth of a small set and a twentieth of a large one, phased in so that 18 rows a class stay for training."""
     if rows < FEW_ROWS * classes:
         return 0.0
     wanted = min(rows / 5, max(300, rows / 20, 3 * classes), max(MOST_HELD_OUT, classes))

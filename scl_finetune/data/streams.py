@@ -57,15 +57,10 @@ def decoded(stream: IO[bytes], encoding: str | None) -> tuple[str, IO[str]]:
     """A sample from the start, and the whole text."""
     head = stream.read(HEAD_BYTES)
     encoding = (
-        encoding
-        or chardet.detect(
-            head,
-            encoding_era=chardet.EncodingEra.MODERN_WEB,
-            max_bytes=HEAD_BYTES,
-            prefer_superset=True,
-            exclude_encodings=["ascii", "utf-7"],
-        )["encoding"]
+        encoding or chardet.detect(head, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=HEAD_BYTES)["encoding"]
     )
+    if encoding == "ascii":  # so far, at least
+        encoding = "utf-8"
     if encoding is None:
         raise UnicodeError("it is not text")
     text = io.TextIOWrapper(io.BufferedReader(_Rewound(head, stream)), encoding, newline="")

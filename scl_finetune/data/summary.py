@@ -28,7 +28,7 @@ def _class_lines(corpus: Corpus) -> Iterator[str]:
 
 def _copies(corpus: Corpus) -> Iterator[str]:
     others = {name: split for name, split in corpus.splits.items() if name != "train"}
-    trained = text_keys(corpus.train.texts) if others else []
+    trained = text_keys(corpus.train.texts) if others else np.array([])
     for name, split in others.items():
         if shared := int(np.isin(text_keys(split.texts), trained).sum()):
             yield f"{name}: {shared:,} of {len(split):,} texts are also in train, which flatters the score"
@@ -55,7 +55,7 @@ def summarise(corpus: Corpus, tokens: Tokens, tokenizer: Any, max_length: int) -
         *_class_lines(corpus),
         *corpus.notes,
         *_copies(corpus),
-        f"tokens: median {np.median(lengths):.0f}; {(lengths >= max_length).mean():.1%} of texts truncated at {max_length}",
+        f"tokens: median {np.median(lengths):.0f}; {(lengths >= max_length).mean():.1%} truncated at {max_length}",
     ]
     log.info("Data\n  " + "\n  ".join(lines))
     texts = corpus.train.texts["text"]

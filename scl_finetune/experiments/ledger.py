@@ -8,10 +8,10 @@ from typing import Any
 
 from ..data.corpus import Corpus, load_corpus
 from ..errors import SCLError, listing, log, only_warnings
+from ..fitting import fit
 from ..model.devices import process_count
 from ..options import flag
 from ..record import settings_of
-from ..run import fit
 from ..storage import write_text
 from ..training.job import settled
 
@@ -23,9 +23,10 @@ def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
-def refuse_run_options(given: dict[str, Any], command: str) -> None:
-    if unused := [flag(name) for name in ("resume", "push_to_hub", "public", "save_steps") if given.get(name)]:
-        raise SCLError(f"`{command}` keeps no model, so {unused[0]} has no effect. Leave it out.")
+def refuse_run_options(given: dict[str, Any], command: str, *more: str) -> None:
+    names = ("resume", "push_to_hub", "public", "save_steps", *more)
+    if unused := [flag(name) for name in names if given.get(name, False) is not False]:
+        raise SCLError(f"{unused[0]} has no effect in `{command}`. Leave it out.")
     if process_count() > 1:
         raise SCLError(f"`{command}` runs in one process. Start it without torchrun.")
 

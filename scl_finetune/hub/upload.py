@@ -98,7 +98,10 @@ def upload(
         # An earlier model's side files would be read as this one's.
         earlier = api.list_repo_files(repository.name, revision=revision) if repository.existed else []
         stale = [name for name in earlier if name not in contents and any(fnmatch(name, kind) for kind in MODEL_FILES)]
-        operations = [*(CommitOperationAdd(*item) for item in contents.items()), *map(CommitOperationDelete, stale)]
+        operations: list[Any] = [
+            *(CommitOperationAdd(*item) for item in contents.items()),
+            *map(CommitOperationDelete, stale),
+        ]
         return api.create_commit(
             repository.name, operations, commit_message=message or "Upload model", revision=revision
         )
@@ -113,7 +116,7 @@ def facts_of(run: Path) -> Facts:
         raise SCLError(f"{run} holds no weights as safetensors. Give a run that has finished.")
     settings = read_config(run / SETTINGS) if (run / SETTINGS).exists() else {}
     metrics = folder.metrics() if (run / METRICS).exists() else {}
-    scores = {split: metrics[split] for split in ("validation", "test") if split in metrics}
+    scores = {split: values for split, values in metrics.items() if split in ("validation", "test")}
     labels = list(checkpoint.json("config.json").get("id2label", {}).values())
     pairs = bool(checkpoint.json(SETTINGS_FILE).get("columns", {}).get("pair"))
     return Facts(settings.get("model", ""), labels, settings, scores, pairs)

@@ -65,7 +65,7 @@ class Bert:
 
 
 class Electra(Bert):
-    straight_line = (1.0, 3.0)
+    straight_line = (0.2, 0.0)
 
     def embed(self, ids: Tensor, types: Tensor, positions: Tensor) -> Tensor:
         hidden = super().embed(ids, types, positions)
@@ -109,7 +109,7 @@ class MPNet(Roberta):
 
 
 class DistilBert(Bert):
-    straight_line = (1.0, 3.0)
+    straight_line = (0.1, 0.3)
 
     @property
     def layers(self) -> nn.ModuleList:

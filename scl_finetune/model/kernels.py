@@ -1,4 +1,4 @@
-"""Faster CPU routes for linear layers and dropout. They apply inside `kernels()`, so the model itself is untouched."""
+"""Faster CPU routes for linear layers, dropout and embeddings. They apply only inside `kernels()`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -32,7 +32,7 @@ class _Linear(torch.autograd.Function):
         return _times_transposed(inputs, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad
         return (
@@ -60,11 +60,22 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return input * keep.to(input.dtype).mul_(2**16 / (2**16 - dropped))
 
 
-class _CpuKernels(TorchFunctionMode):
-    routes: dict[Callable, Callable] = {functional.linear: _linear, functional.dropout: dropout}  # noqa: RUF012
+def _embedding(input: Tensor, weight: Tensor, **settings: Any) -> Tensor:
+    """Where a dense gradient is kept, add the batch's few rows to it, and build no second table of zeros."""
+    kept = weight.is_leaf and weight.grad is not None and not weight.grad.is_sparse
+    return functional.embedding(input, weight, **settings | ({"sparse": True} if kept else {}))
 
+
+_ROUTES: dict[Callable, Callable] = {
+    functional.linear: _linear,
+    functional.dropout: dropout,
+    functional.embedding: _embedding,
+}
+
+
+class _CpuKernels(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        return self.routes.get(func, func)(*args, **kwargs or {})
+        return _ROUTES.get(func, func)(*args, **kwargs or {})
 
 
 def kernels(device: torch.device) -> AbstractContextManager:

@@ -56,6 +56,12 @@ class Checkpoint:
         )
         return Path(path) if path else None
 
+    @property
+    def folder(self) -> Path:
+        """A Hub model's is in the cache."""
+        config = self.file("config.json")
+        return config.parent if config else Path(self.name)
+
     def json(self, name: str) -> dict[str, Any]:
         path = self.file(name)
         try:
@@ -163,7 +169,7 @@ def add_lora(model: Any, rank: int) -> Any:
     targets = [
         name
         for name, part in model.named_modules()
-        if part in encoder and isinstance(part, linear) and part.weight.requires_grad  # type: ignore[union-attr]
+        if part in encoder and isinstance(part, linear) and part.weight.requires_grad
     ]
     fixed = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     config = peft.LoraConfig(task_type="SEQ_CLS", r=rank, lora_alpha=2 * rank, target_modules=targets)

@@ -48,7 +48,7 @@ def pool_in_model(model: Any, pooling: Pooling) -> Pooling:
 
 
 def remove_averaging(model: Any) -> bool:
-    """Take an earlier run's averaging layer off again. It is known by its weights, which stock training would change."""
+    """Take an earlier run's averaging layer off again. It is known by its weights, not by a flag."""
     family = family_of(model)
     if not family or not family.can_average or family.linears(family.layers[-1])[0].weight.any():
         return False

@@ -58,7 +58,8 @@ def _trace(predictor: Predictor, texts: pd.DataFrame, path: Path) -> None:
     predictor.model.set_attn_implementation("eager")
     try:
         program = torch.onnx.export(
-            _Graph(predictor).eval(), (), kwargs={"batch": batch}, input_names=list(batch), output_names=["logits", "embedding"],
+            _Graph(predictor).eval(), (), kwargs={"batch": batch},
+            input_names=list(batch), output_names=["logits", "sentence_embedding"],
             dynamic_shapes={"batch": dict.fromkeys(batch, free)}, dynamo=True, verbose=False,
         )  # fmt: skip
     except torch.onnx.OnnxExporterError as error:

@@ -8,6 +8,8 @@ from torch.nn import functional
 
 # With fewer validation rows of a label than this, its own threshold would fit noise.
 ROWS_FOR_OWN_THRESHOLD = 30
+# The usual sharpness counts for this many trial rows. Its formula was fitted on few-shot runs of MiniLM.
+PRIOR_ROWS = 10
 
 
 def logit_scale(logits: Tensor, targets: np.ndarray) -> float:
@@ -22,6 +24,19 @@ def logit_scale(logits: Tensor, targets: np.ndarray) -> float:
         return functional.cross_entropy(scaled, labels, label_smoothing=smoothing, ignore_index=-1).item()
 
     return float(np.exp(minimize_scalar(loss, bounds=(-4, 4), method="bounded", options={"xatol": 1e-3}).x))
+
+
+def sharpness(logits: Tensor, targets: np.ndarray) -> float:
+    """How far a row's own logit stands above the others. On training rows it is a scale that two models can share."""
+    own = logits[np.arange(len(targets)), targets]
+    return float((own - (logits.sum(1) - own) / (logits.shape[1] - 1)).mean())
+
+
+def likely_sharpness(measured: float, rows: int, classes: int) -> float:
+    """A trial's sharpness, drawn towards what is usual for so many classes."""
+    usual = 1 + 2.6 * np.log(classes)
+    trust = rows / (rows + PRIOR_ROWS)
+    return float(trust * measured + (1 - trust) * usual)
 
 
 def _best_cut(probabilities: np.ndarray, truth: np.ndarray) -> float:

@@ -36,7 +36,7 @@ class Progress(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.bar.update()
 
-    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:  # type: ignore[override]
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         self.shown |= {name: f"{logs[name]:.3f}" for name in SHOWN if name in logs}
         self.bar.set_postfix(self.shown, refresh=False)
 

@@ -62,6 +62,14 @@ class SafeTrainer(Trainer):
             )
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        progress = super()._init_training_state(*args, **kwargs)
+        # The state names the best checkpoint by a path, which is wrong once the folder has moved.
+        best = Path(str(self.args.output_dir), f"checkpoint-{self.state.best_global_step}")
+        if self.state.best_model_checkpoint is None and is_complete(best):
+            self.state.best_model_checkpoint = str(best)
+        return progress
+
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Resumed from its last step, Trainer would take one more.
         if self.state.global_step < self.state.max_steps:

@@ -1,19 +1,20 @@
-"""Setting the last linear layer from the rows themselves: at the class centres, or by logistic regression."""
+"""Setting the last linear layer from the rows themselves, at the class centres."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..contrastive.pairs import unit
+from ..data.labels import strata
+from ..data.splits import per_class
 from ..data.tokenize import Tokens
 from ..model.batching import forward_of, run_batches, token_budget
 from ..model.features import Features
 from ..model.surgery import last_linear
 from ..options import Pooling
-from .objective import label_loss
+from .calibration import sharpness
 
 # A cosine of 1 with a class's centre gives this logit.
 LOGIT_SCALE = 10.0
@@ -43,12 +44,32 @@ def class_means(vectors: Tensor, targets: np.ndarray, classes: int) -> Tensor:
     return sums / labels.bincount(minlength=classes).clamp(min=1)[:, None]
 
 
-def centre_head(inputs: Tensor, targets: np.ndarray, classes: int) -> tuple[Tensor, Tensor]:
-    """Weights and biases that give each class's cosine with an input, measured from the middle of all classes."""
+def centre_sample(targets: np.ndarray, classes: int, seed: int, budget: int) -> np.ndarray:
+    """All rows if they fit the budget, else each class's share of it, and at least four."""
+    return per_class(strata(targets), budget if len(targets) <= budget else max(4, budget // classes), seed)
+
+
+def _prior(shares: np.ndarray, multi_label: bool) -> Tensor:
+    prior = torch.from_numpy(shares).float().clamp(1e-4, 1 - 1e-4)
+    return prior.logit() if multi_label else prior.log() - prior.log().mean()
+
+
+def centre_head(inputs: Tensor, targets: np.ndarray, classes: int, shares: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Weights and biases for the cosine with each centre, seen from their middle: untrained, they lie close."""
     centres = class_means(inputs, targets, classes)
-    middle = centres.mean(0)
-    weight = LOGIT_SCALE * unit(centres - middle) / (inputs - middle).norm(dim=1).mean().clamp(min=1e-6)
-    return weight, -weight @ middle
+    present = centres.any(1, keepdim=True)
+    middle = centres.sum(0) / present.sum()
+    weight = LOGIT_SCALE * present * unit(centres - middle) / (inputs - middle).norm(dim=1).mean().clamp(min=1e-6)
+    return weight, _prior(shares, targets.ndim > 1) - weight @ middle
+
+
+def final_head(inputs: Tensor, targets: np.ndarray, classes: int, shares: np.ndarray) -> tuple[Tensor, Tensor]:
+    """The plain cosine with each centre, which scores better once training has moved them apart."""
+    if targets.ndim > 1:
+        return centre_head(inputs, targets, classes, shares)
+    centres = class_means(inputs, targets, classes)
+    weight = unit(centres - centres.mean(1, keepdim=True))  # blind to the shift that straightens a ReLU
+    return weight * LOGIT_SCALE / max(sharpness(inputs @ weight.T, targets), 1e-3), _prior(shares, False)
 
 
 @torch.no_grad()
@@ -57,27 +78,3 @@ def set_head(model: Any, weight: Tensor, bias: Tensor) -> None:
     layer.weight.copy_(weight)
     if layer.bias is not None:
         layer.bias.copy_(bias)
-
-
-def fit_logistic(
-    inputs: Tensor, targets: np.ndarray, classes: int, weights: Tensor | None, ridge: float
-) -> tuple[Tensor, Tensor]:
-    """Logistic regression that starts at the centres and is pulled towards them, so that it holds with two rows a class."""
-    start, start_bias = centre_head(inputs, targets, classes)
-    middle = inputs.mean(0)
-    spread = (inputs - middle).norm(dim=1).mean().clamp(min=1e-6)
-    scaled, labels = (inputs - middle) / spread, torch.from_numpy(targets)
-    base = functional.linear(inputs, start, start_bias)
-    change, shift = torch.zeros_like(start, requires_grad=True), torch.zeros(classes, requires_grad=True)
-    optimizer = torch.optim.LBFGS([change, shift], max_iter=40, history_size=8, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        fit = label_loss(base + functional.linear(scaled, change, shift), labels, weights, 0.0, None)
-        total = fit + ridge * change.square().sum() / (2 * len(inputs) * (classes if labels.ndim > 1 else 1))
-        total.backward()
-        return total
-
-    with torch.enable_grad():
-        optimizer.step(loss)
-    return start + change.detach() / spread, start_bias + (shift - change @ middle / spread).detach()

@@ -1,6 +1,7 @@
 """A corpus and the user's options become a job: a model that is ready to train, its rows, and every option settled."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,22 +13,22 @@ from transformers import set_seed
 
 from ..config import convert
 from ..data.corpus import Corpus
-from ..data.splits import per_class
 from ..data.tokenize import Tokens, tokenize
 from ..errors import SCLError
 from ..manifest import Manifest
 from ..model.devices import pick_device, pick_precision, process_count
 from ..model.families import family_of
 from ..model.load import Checkpoint, add_lora, default_length, length_limit
-from ..model.surgery import pool_in_model, remove_averaging, straighten_head
+from ..model.surgery import last_linear, pool_in_model, remove_averaging, straighten_head
 from ..options import Options, complete
 from . import recipe
-from .head import centre_head, head_inputs, set_head
+from .augment import make_edit
+from .head import centre_head, centre_sample, head_inputs, set_head
 from .label_examples import borne_out, description_examples, name_examples
 from .rows import Rows
+from .views import view_count
 
-# The head starts from at most this many rows, or four a class.
-CENTRE_ROWS = 256
+CENTRE_ROWS = 512
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Job:
     model: Any
     tokenizer: Any
     manifest: Manifest
+    source: Path  # where the base model lies on this machine
     rows: Rows  # the corpus's training rows, then any label examples
 
 
@@ -98,9 +100,7 @@ def _start_from_rows(job: Job) -> None:
         )
     if options.head != "centres" and not groups:
         return
-    sample = per_class(
-        job.corpus.train.strata, max(4, min(CENTRE_ROWS // len(classes), 64), 16 * (len(classes) <= 200)), options.seed
-    )
+    sample = centre_sample(job.corpus.train.labels, len(classes), options.seed, CENTRE_ROWS)
     embeddings, inputs = head_inputs(job.model, job.rows.tokens, pooling, sample)
     sampled = targets = job.corpus.train.labels[sample]
     for kind, examples in groups.items():
@@ -111,13 +111,10 @@ def _start_from_rows(job: Job) -> None:
         if keep.any():
             labels = np.eye(len(classes), dtype=np.uint8)[numbers[keep]] if classes.multi_label else numbers[keep]
             tokens = Tokens.join([job.rows.tokens, tokenize(job.tokenizer, texts[keep], job.manifest.max_length)])
-            job.rows = Rows(tokens, np.concatenate([job.rows.labels, labels]))  # type: ignore[list-item]
+            job.rows = Rows(tokens, np.concatenate([job.rows.labels, labels]))
             inputs, targets = torch.cat([inputs, own_inputs[keep]]), np.concatenate([targets, labels])
     if options.head == "centres":
-        weight, bias = centre_head(inputs, targets, len(classes))
-        if classes.multi_label:
-            bias += torch.from_numpy(job.corpus.sizes / len(job.corpus.train)).logit(eps=1e-4)
-        set_head(job.model, weight, bias)
+        set_head(job.model, *centre_head(inputs, targets, len(classes), job.corpus.sizes / len(job.corpus.train)))
 
 
 def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
@@ -147,16 +144,20 @@ def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
         model,
         tokenizer,
         Manifest(classes, columns, pooling, max_length),
+        checkpoint.folder,
         _rows(corpus, tokenizer, max_length),
     )
     if classes:
         _start_from_rows(job)
+    make_edit(options.augment, tokenizer)
+    view_count(options, job.rows.texts_a_row)
+    shape = replace(shape, rows=len(job.rows), head_scale=last_linear(model).weight.square().mean().sqrt().item())
     if options.lora_rank:
         job.model = add_lora(model, options.lora_rank)
 
     accumulation = convert(
         "gradient_accumulation_steps", (options.set or {}).get("gradient_accumulation_steps", 1), PositiveInt
     )
-    chosen |= recipe.for_schedule(replace(shape, rows=len(job.rows)), options, given, accumulation * process_count())
+    chosen |= recipe.for_schedule(shape, options, given, accumulation * process_count())
     job.options = settled(chosen | given)
     return job

@@ -1,9 +1,9 @@
 """Label names and descriptions as extra training rows, where the labelled rows bear them out."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +17,13 @@ from ..data.labels import Classes, key
 from ..data.reader import describe, is_path, read_table
 from ..errors import SCLError, listing
 from ..options import Source
+from .head import class_means
 
 # Names are used when rows lie nearer their own name than others by this many standard errors.
 EVIDENCE = 1.0
+# A name in a sentence is more like a row than the bare name is. With many classes these would crowd out the rows.
+FRAMES = ["{}", "This is {}.", "It is about {}.", "I think this one is {}", "a text on {}", "What {}?"]
+MOST_NAME_ROWS = 24
 
 
 def _words(name: str) -> list[str]:
@@ -29,12 +33,14 @@ def _words(name: str) -> list[str]:
 def name_examples(classes: Classes) -> list[tuple[int, str]]:
     """Names in plain words, without what all of them begin with. "0", "A" and "cat_17" give none."""
     words = [[word.lower() for word in _words(name)] for name in classes.names]
-    shared = len(os.path.commonprefix(words))
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*words, strict=False))))
     phrases = [" ".join(own[shared:]) for own in words]
     counts = Counter(phrases)
-    return [
+    named = [
         (number, phrase) for number, phrase in enumerate(phrases) if counts[phrase] == 1 and len(phrase.encode()) > 1
     ]
+    frames = FRAMES[: max(1, MOST_NAME_ROWS // len(classes))]
+    return [(number, frame.format(phrase)) for number, phrase in named for frame in frames]
 
 
 def description_examples(source: Source, classes: Classes, encoding: str | None) -> list[tuple[int, str]]:
@@ -63,12 +69,13 @@ def description_examples(source: Source, classes: Classes, encoding: str | None)
 
 def borne_out(examples: Tensor, numbers: np.ndarray, rows: Tensor, targets: np.ndarray) -> np.ndarray:
     """A mask of the examples to keep: none unless they fit the rows as a whole, and none that its own rows shun."""
-    similarity = unit(rows) @ unit(examples).T
-    if len(set(numbers)) > 1:
+    named, which = np.unique(numbers, return_inverse=True)
+    similarity = unit(rows) @ unit(class_means(unit(examples), which, len(named))).T
+    if len(named) > 1:
         similarity -= similarity.mean(1, keepdim=True)
-    own = torch.from_numpy(targets[:, numbers] > 0 if targets.ndim > 1 else targets[:, None] == numbers)
-    similarity = (similarity - similarity.mean(0)) / similarity.std(0).clamp(min=1e-9)
+    own = torch.from_numpy(targets[:, named] > 0 if targets.ndim > 1 else targets[:, None] == named)
+    similarity = (similarity - similarity.mean(0)) / similarity.std(0, correction=0).clamp(min=1e-9)
     affinity = (similarity * own).sum(0)
     # Under names that mean nothing this is about standard normal.
     evidence = affinity.sum() / own.sum().sqrt()
-    return ((affinity > -own.sum(0).sqrt()) & (evidence > EVIDENCE)).numpy()
+    return ((affinity > -own.sum(0).sqrt()) & (evidence > EVIDENCE)).numpy()[which]

@@ -37,6 +37,7 @@ class _JobTrainer(SCLTrainer):
     """Evaluates as the saved run will be scored."""
 
     validate: Callable[[], dict[str, float]]
+    control: Any
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         scores = {f"eval_{name}": value for name, value in self.validate().items()}

@@ -14,7 +14,7 @@ RARE_SHARE = 0.2
 
 
 def class_weights(sizes: np.ndarray, rows: int, kind: str, multi_label: bool) -> Tensor | None:
-    """For single labels they average 1 over the rows, so that λ keeps its meaning. For multi-label they weigh positives."""
+    """They average 1 over the rows, so that λ keeps its meaning. For multi-label rows they weigh the positives."""
     if kind == "none":
         return None
     balanced = sizes[sizes > 0].mean() / np.maximum(sizes, 1)

@@ -1,4 +1,4 @@
-"""The rules that fill in the options marked auto. They see the size and shape of the data and the model, and no more."""
+"""The rules that fill in the options marked auto. They see only the size and shape of the data and the model."""
 
 import math
 from dataclasses import dataclass
@@ -39,6 +39,7 @@ class Shape:
     can_average: bool
     width: int
     depth: int
+    head_scale: float = 0.0  # the root mean square of the last layer's weights, once it is set
 
     @property
     def rows_a_class(self) -> float:
@@ -50,20 +51,25 @@ class Shape:
 
 
 def _rate_scale(shape: Shape, options: Options) -> float:
-    """Wider and deeper models need smaller steps: 1 for MiniLM, 0.35 for a base model. Adapters need larger ones."""
-    return min(384 / shape.width * math.sqrt(6 / shape.depth), 4) * (8 if options.lora else 1)
+    """Wider and deeper models need smaller steps: 1 for MiniLM, 0.25 for a base model. Adapters need larger ones."""
+    return min((384 / shape.width) ** 1.5 * math.sqrt(6 / shape.depth), 4) * (8 if options.lora else 1)
 
 
 def _rounded(value: float) -> float:
     return float(f"{value:.2g}")
 
 
+def _ramp(rows: float, few: int, many: int) -> float:
+    """0 up to `few` rows and 1 from `many`, rising evenly with the logarithm between."""
+    return float(np.interp(math.log(rows), [math.log(few), math.log(many)], [0, 1]))
+
+
 def for_model(shape: Shape, options: Options) -> dict[str, Any]:
     if options.mode == "simcse":
         return {
-            "pooling": shape.own_pooling or "cls",
+            "pooling": shape.own_pooling or ("mean" if shape.pairs else "cls"),
             "label_examples": False,
-            "freeze_embeddings": not options.recipe == "paper",
+            "freeze_embeddings": options.recipe != "paper",
         }
     if options.recipe == "paper":
         return PAPER
@@ -80,27 +86,37 @@ def for_model(shape: Shape, options: Options) -> dict[str, Any]:
 
 
 def _simcse(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
-    rate = 3e-5 if shape.own_pooling else 1.4e-4
+    rate = 3e-5 if shape.own_pooling else 2e-4
     chosen = {
         "scl_lambda": 1.0,
         "temperature": 0.05,
-        "batch_size": 64,
+        "batch_size": 64 if shape.pairs else 32,
         "learning_rate": _rounded(rate * _rate_scale(shape, options)),
     }
-    return chosen, max(shape.rows, 30 * min(64, shape.rows))
+    return chosen, max(shape.rows, 30 * min(chosen["batch_size"], shape.rows))
 
 
 def _supervised(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
     """The choices, and the number of rows to see in all."""
     if options.recipe == "paper":
         return {}, max(PAPER_EPOCHS * shape.rows, PAPER_LEAST_STEPS * PAPER["batch_size"])  # type: ignore[operator]
+    plenty = _ramp(shape.rows, 1000, 10_000)
+    weight = 0.9 - 0.7 * plenty
+    if shape.multi_label:  # BCE is a mean over the labels, and shrinks beside the contrastive term as they grow
+        weight /= weight + (1 - weight) * len(shape.class_sizes) / 2
+    batch_size = math.ceil(shape.rows / math.ceil(shape.rows / 32))  # so that no last batch is tiny
+    seen = max(30 * batch_size, 70 * shape.rows**0.6, shape.rows)
+    rate = 1e-4 * (1 + _ramp(shape.rows, 80, 400)) * min(1, math.sqrt(32_000 / seen)) * _rate_scale(shape, options)
     chosen = {
-        "scl_lambda": 0.9,
+        "scl_lambda": _rounded(weight),
         "temperature": 0.1,
-        "batch_size": math.ceil(shape.rows / math.ceil(shape.rows / 32)),
-        "learning_rate": _rounded(1e-4 * _rate_scale(shape, options)),
+        "batch_size": batch_size,
+        "learning_rate": _rounded(rate),
+        "head_learning_rate": _rounded(
+            shape.head_scale * (0.004 + 0.036 * plenty if options.head == "centres" else 0.04)
+        ),
     }
-    return chosen, max(30 * chosen["batch_size"], 130 * shape.rows**0.6, shape.rows)
+    return chosen, seen
 
 
 def for_schedule(shape: Shape, options: Options, given: dict[str, Any], rows_a_step: int) -> dict[str, Any]:
@@ -115,6 +131,8 @@ def for_schedule(shape: Shape, options: Options, given: dict[str, Any], rows_a_s
         chosen["chunk_size"] = 32
     if options.mode == "simcse":
         return chosen | {"best_metric": "spearman" if shape.validation_rows else "last"}
-    picks = shape.validation_rows >= ROWS_TO_PICK_BY and epochs > 1 and options.scl_lambda < 1 and not options.shots
+    picks = (
+        shape.validation_rows >= ROWS_TO_PICK_BY and epochs > 1 and given.get("scl_lambda") != 1 and not options.shots
+    )
     metric = "macro_f1" if shape.has_rare_class or shape.multi_label else "accuracy"
     return chosen | {"best_metric": metric if picks else "last"}

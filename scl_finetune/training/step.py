@@ -13,14 +13,14 @@ from ..contrastive.gather import gather
 from ..contrastive.negatives import Queue, follow
 from ..contrastive.pairs import Batch, Pairs, extend, relate, separation, unit, within
 from ..errors import SCLError, log
-from ..model.families import unwrap
+from ..model.families import family_of, unwrap
 from ..model.features import Features, features, why_padded
 from ..model.load import length_limit
 from ..options import Objective
 from . import gradcache
 from .augment import edited, make_edit
 from .objective import contrastive_loss
-from .views import TEXTS_A_ROW, Inputs, Views, make_views
+from .views import TEXTS_A_ROW, Inputs, Views, make_views, view_count
 
 
 class Encoder(nn.Module):
@@ -33,6 +33,14 @@ class Encoder(nn.Module):
     def forward(self, inputs: Inputs) -> Features:
         embedding, logits = features(self.model, inputs, self.objective.pooling, self.objective.packing)
         return Features(self.projection(embedding).float() if self.projection and self.training else embedding, logits)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """On a CPU, clearing a gradient costs far less than the page faults of a new one each step."""
+        if not (self.objective.packing and family_of(self.model) and unwrap(self.model).device.type == "cpu"):
+            return super().zero_grad(set_to_none)
+        for parameter in self.parameters():
+            if parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
 
 
 class Step:
@@ -53,12 +61,6 @@ class Step:
         if self.objective.negatives == "moco":
             self.key_encoder = copy.deepcopy(self.encoder).requires_grad_(False).train()
 
-    def view_count(self, texts_a_row: int) -> int:
-        needs_twin = self.objective.mode == "simcse" and texts_a_row == 1
-        if needs_twin and self.objective.views == 1:
-            raise SCLError("An unlabelled text's only positive is its other view. Use --views 2 or more.")
-        return self.objective.views or (2 if needs_twin or self.objective.augment else 1)
-
     def _changed(self, inputs: Inputs) -> Inputs:
         if self.edit is None:
             return inputs
@@ -75,7 +77,7 @@ class Step:
             raise SCLError('The batch has no labels. Name the column "label" or "labels", or set mode="simcse".')
         if self.objective.mining == "given" and texts_a_row < 3:
             raise SCLError('mining="given" needs rows with positive_input_ids and negative_input_ids.')
-        count = self.view_count(texts_a_row) if training or self.objective.mode == "simcse" else 1
+        count = view_count(self.objective, texts_a_row) if training or self.objective.mode == "simcse" else 1
         change = self._changed if training else dict
         return make_views(
             inputs, labels, texts_a_row, count, change, getattr(self.tokenizer, "pad_token_id", None) or 0

@@ -5,7 +5,6 @@ from dataclasses import fields
 from operator import itemgetter
 from typing import Any
 
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ from .optimizer import can_clip_in_step, clip_in_step, give_own_rate
 from .rows import Rows, labels_of, texts_a_row
 from .sampler import ClassAwareSampler, chance_of_positive
 from .step import Encoder, Step
-from .views import EXTRA_COLUMNS, StackingCollator
+from .views import EXTRA_COLUMNS, StackingCollator, view_count
 
 # The sampler `auto` is class-aware when a random batch gives fewer anchors than this a positive.
 ENOUGH_POSITIVES = 0.9
@@ -54,13 +53,14 @@ class SCLTrainer(SafeTrainer):
     """A drop-in `Trainer` for sequence classifiers that trains with (1−λ)·CE + λ·SCL, and skips padding."""
 
     loss_is_scaled_for_ga = False
+    data_collator: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise SCLError("SCLTrainer does not support FSDP or DeepSpeed. Use torchrun or accelerate launch with DDP.")
         for spec in fields(Objective):
-            vars(self.args).setdefault(spec.name, spec.default)
+            setattr(self.args, spec.name, getattr(self.args, spec.name, spec.default))
         self.projection: nn.Module | None = None
         self.train_labels: np.ndarray | None = None
         self.class_weights: Tensor | None = None
@@ -89,7 +89,7 @@ class SCLTrainer(SafeTrainer):
                 nn.init.normal_(dense.weight, std=0.02)
                 nn.init.zeros_(dense.bias)
             self.projection = nn.Sequential(dense, nn.Tanh()).to(self.args.device)
-        self.objective = objective
+        self.scl = objective
         self.step = Step(
             Encoder(self.model, self.projection, objective), self.accelerator, self.any_tokenizer, self._label_loss
         )
@@ -99,22 +99,23 @@ class SCLTrainer(SafeTrainer):
         if self.compute_loss_func is not None:
             return self.compute_loss_func(
                 SequenceClassifierOutput(logits=logits), labels, num_items_in_batch=len(labels)
-            )  # type: ignore[arg-type]
+            )
         problem_type = unwrap(self.model).config.problem_type
         return label_loss(logits, labels, self.class_weights, self.args.label_smoothing_factor, problem_type)
 
     def _read_labels(self) -> None:
         config = unwrap(self.model).config
-        has_classes = self.objective.mode == "supervised" and not is_regression(config.num_labels, config.problem_type)
+        has_classes = self.scl.mode == "supervised" and not is_regression(config.num_labels, config.problem_type)
         labels = self.train_labels = labels_of(self.train_dataset) if has_classes else None
         if labels is not None and labels.ndim == 1 and labels.max() >= config.num_labels:
             raise SCLError(
-                f"The labels go up to {labels.max()}, but the model has {config.num_labels} classes. Number them from 0, or raise num_labels."
+                f"The labels go up to {labels.max()}, but the model has {config.num_labels} classes. "
+                "Number them from 0, or raise num_labels."
             )
         if labels is not None:
             sizes = class_sizes(labels, config.num_labels)
-            self.class_weights = class_weights(sizes, len(labels), self.objective.class_weights, labels.ndim > 1)
-        elif self.objective.class_weights != "none" or self.objective.sampler == "class-aware":
+            self.class_weights = class_weights(sizes, len(labels), self.scl.class_weights, labels.ndim > 1)
+        elif self.scl.class_weights != "none" or self.scl.sampler == "class-aware":
             raise SCLError(
                 "Class weights and the class-aware sampler need a data set with a length and a label column."
             )
@@ -124,9 +125,9 @@ class SCLTrainer(SafeTrainer):
         self._prepare_step()
         self._read_labels()
         self.monitor = Monitor()
-        self.step.start_training(len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None)  # type: ignore[arg-type]
-        texts = texts_a_row(self.train_dataset) if self.objective.mode == "simcse" else 1
-        by_dropout = self.step.view_count(texts) > 1 and self.step.edit is None
+        self.step.start_training(len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None)
+        texts = texts_a_row(self.train_dataset) if self.scl.mode == "simcse" else 1
+        by_dropout = view_count(self.scl, texts) > 1 and self.step.edit is None
         encoders = nn.ModuleList(
             unwrap(each.model).base_model for each in (self.step.encoder, self.step.key_encoder) if each
         )
@@ -137,6 +138,7 @@ class SCLTrainer(SafeTrainer):
                 result = super()._inner_training_loop(batch_size, *args, **kwargs)
         finally:
             self.remove_callback(callback)
+            self.model.zero_grad()
         self.check_weights()
         return result
 
@@ -152,13 +154,13 @@ class SCLTrainer(SafeTrainer):
         if self.args.n_gpu > 1:
             log.info("Training on one GPU. To use them all, start with torchrun or accelerate launch.")
         # A fresh wrapper, because accelerate binds autocast into its forward.
-        return self.accelerator.prepare_model(Encoder(self.model, self.projection, self.objective))
+        return self.accelerator.prepare_model(Encoder(self.model, self.projection, self.scl))
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         is_new = self.optimizer is None
         optimizer = super().create_optimizer(self.step.encoder if self.projection else model)
-        if is_new and self.objective.head_learning_rate is not None:
-            give_own_rate(optimizer, last_linear(self.model), self.objective.head_learning_rate)
+        if is_new and self.scl.head_learning_rate is not None:
+            give_own_rate(optimizer, last_linear(self.model), self.scl.head_learning_rate)
         return optimizer
 
     def _set_signature_columns_if_needed(self) -> None:
@@ -167,7 +169,7 @@ class SCLTrainer(SafeTrainer):
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         collator = self.data_collator
-        if self.objective.mode == "simcse" and not isinstance(dataset, Rows):
+        if self.scl.mode == "simcse" and not isinstance(dataset, Rows):
             self.data_collator = StackingCollator(collator)
         try:
             return super()._get_dataloader(dataset, *args, **kwargs)
@@ -175,7 +177,7 @@ class SCLTrainer(SafeTrainer):
             self.data_collator = collator
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        labels, batch_size, choice = self.train_labels, self._train_batch_size, self.objective.sampler
+        labels, batch_size, choice = self.train_labels, self._train_batch_size, self.scl.sampler
         if labels is not None and choice == "auto" and self.args.train_sampling_strategy == "random":
             joined = batch_size * self.args.world_size
             choice = (
@@ -205,7 +207,7 @@ class SCLTrainer(SafeTrainer):
             self.monitor.record(loss.detach(), self.step.parts, self.state.global_step + 1)
         else:
             loss, outputs = self.step.evaluate(inputs)  # type: ignore[assignment]
-        return (loss, SequenceClassifierOutput(loss=loss, logits=outputs)) if return_outputs else loss  # type: ignore[arg-type]
+        return (loss, SequenceClassifierOutput(loss=loss, logits=outputs)) if return_outputs else loss
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
@@ -231,7 +233,7 @@ class SCLTrainer(SafeTrainer):
             means = self.monitor.means()
             logs = logs | means
             settled = max(self.args.get_warmup_steps(self.state.max_steps), self.state.max_steps / 2, 20)
-            if self.state.global_step > settled and self.objective.scl_lambda:
+            if self.state.global_step > settled and self.scl.scl_lambda:
                 self.monitor.check_separation(means, self.state.global_step)
         super().log(logs, start_time)
 
@@ -244,7 +246,7 @@ class SCLTrainer(SafeTrainer):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """As Trainer's. By default it follows `metric_for_best_model`, else maximises your metrics or minimises the loss."""
+        """By default it follows `metric_for_best_model`, else maximises your metrics or minimises the loss."""
         best = self.args.metric_for_best_model
         higher = compute_objective is None and (
             self.args.greater_is_better if best else self.compute_metrics is not None
@@ -262,4 +264,4 @@ class SCLTrainer(SafeTrainer):
 
     def card_settings(self) -> dict[str, Any]:
         schedule = {"batch_size": self.args.train_batch_size, "max_steps": self.state.global_step}
-        return vars(self.objective) | schedule | {"learning_rate": self.args.learning_rate, "seed": self.args.seed}
+        return vars(self.scl) | schedule | {"learning_rate": self.args.learning_rate, "seed": self.args.seed}

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..errors import SCLError
 from ..model.features import TOKEN_INPUTS
+from ..options import Objective
 
 Inputs = dict[str, Tensor]
 
@@ -25,7 +27,7 @@ class Views(NamedTuple):
     is_first: Tensor  # the row's own text, as against another view of it, its positive or its negative
 
     def rows(self, mask: Tensor) -> "Views":
-        return Views({name: values[mask] for name, values in self.inputs.items()}, *(part[mask] for part in self[1:]))  # type: ignore[index]
+        return Views({name: values[mask] for name, values in self.inputs.items()}, *(part[mask] for part in self[1:]))
 
 
 @dataclass
@@ -39,6 +41,13 @@ class StackingCollator:
         shared = [name for name in TOKEN_INPUTS if all(prefix + name in rows[0] for prefix in prefixes)]
         batch = self.collate([{name: row[prefix + name] for name in shared} for prefix in prefixes for row in rows])
         return {**batch, TEXTS_A_ROW: len(prefixes)}
+
+
+def view_count(objective: Objective, texts_a_row: int) -> int:
+    needs_twin = objective.mode == "simcse" and texts_a_row == 1
+    if needs_twin and objective.views == 1:
+        raise SCLError("An unlabelled text's only positive is its other view. Use --views 2 or more.")
+    return objective.views or (2 if needs_twin or objective.augment else 1)
 
 
 def text_ids(inputs: Inputs) -> Tensor:

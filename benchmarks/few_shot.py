@@ -1,0 +1,101 @@
+"""The default recipe beside SetFit on the same few rows, and what each of its parts is worth."""
+
+import time
+
+import numpy as np
+import pandas as pd
+import peers
+from common import MINILM, Results, arguments, load, scratch
+
+from scl_finetune import finetune
+from scl_finetune.data.corpus import load_corpus
+from scl_finetune.fitting import fit
+from scl_finetune.training.job import prepare, settled
+
+MPNET = "sentence-transformers/paraphrase-mpnet-base-v2"
+# The recipe was chosen on spare training rows of the first four.
+SUITE = {"sst2": 8, "emotion": 8, "trec": 8, "banking77": 5, "cr": 8, "sst5": 8, "ag_news": 8, "clinc150": 5}
+SMALL = [task for task, shots in SUITE.items() if shots == 8]
+PLAIN_CE = {"scl_lambda": 0, "head": "random", "label_examples": False, "pooling": "cls", "head_learning_rate": 3e-3}
+ABLATIONS = {
+    "λ = 0": {"scl_lambda": 0},
+    "no label names": {"label_examples": False},
+    "[CLS] pooling": {"pooling": "cls"},
+    "no training": {"max_steps": 1, "learning_rate": 1e-12},
+    "plain CE": PLAIN_CE,
+}
+
+
+def sample(data, task, shots, seed, test_rows=1000):
+    train, test = (load(data, task, split).query("label != 'oos'") for split in ("train", "test"))
+    return train.groupby("label").sample(shots, random_state=seed), test.sample(
+        min(test_rows, len(test)), random_state=0
+    )
+
+
+def ours(model, train, test, seed):
+    """No flag but the data. The time covers loading, training, calibration, the report and saving."""
+    start = time.perf_counter()
+    run = finetune(train=train, model=model, seed=seed, output_dir=scratch())
+    seconds, scores = time.perf_counter() - start, run.predictor().evaluate(test)
+    return {"accuracy": scores["accuracy"], "ece": scores["ece"], "seconds": seconds}
+
+
+def changed(model, train, test, seed, changes):
+    """Untimed, so in bf16 and with nothing saved."""
+    given = {"train": train, "test": test, "model": model, "seed": seed, "precision": "bf16"} | changes
+    return {"accuracy": fit(load_corpus(settled(given)), given)[1]["test"]["accuracy"]}
+
+
+def names_used(train, seed, kind):
+    """The share of classes whose name becomes a training example."""
+    names = sorted(set(train.label))
+    renamed = {
+        "true": names,
+        "misleading": np.roll(names, 1 + seed % (len(names) - 1)),
+        "meaningless": [f"cat_{at}" for at in range(len(names))],
+    }
+    given = {"train": train.assign(label=train.label.map(dict(zip(names, renamed[kind], strict=True))))}
+    job = prepare(load_corpus(settled(given)), given)
+    return {"used": len(set(job.rows.labels[len(train) :])) / len(names)}
+
+
+if __name__ == "__main__":
+    options = arguments(__doc__, "suite", "64", "mpnet", "ablation", "names").parse_args()
+    results = Results(options.results, "few_shot")
+
+    def measure(method, function, task, shots, seed, *more, model=MINILM, test_rows=1000):
+        rows = sample(options.data, task, shots, seed, test_rows)
+        results.measure(
+            function, model, *rows, seed, *more, model=model, task=task, shots=shots, seed=seed, method=method
+        )
+
+    for seed in range(3):
+        for task, shots in SUITE.items() if "suite" in options.parts else []:
+            measure("ours", ours, task, shots, seed)
+            if seed == 0 or task in SMALL:
+                measure("setfit", peers.setfit, task, shots, seed)
+        for method, changes in ABLATIONS.items() if "ablation" in options.parts else []:
+            for task in SMALL if seed else SUITE:
+                measure(method, changed, task, SUITE[task], seed, changes)
+        for task in SMALL if "names" in options.parts else []:
+            for kind in ("true", "misleading", "meaningless"):
+                train = sample(options.data, task, 8, seed)[0]
+                Results(options.results, "label_names").measure(
+                    names_used, train, seed, kind, task=task, seed=seed, names=kind
+                )
+    for task in ("sst2", "ag_news") if "64" in options.parts else []:
+        measure("ours", ours, task, 64, 0)
+        measure("plain CE", changed, task, 64, 0, PLAIN_CE)
+        measure("setfit", peers.setfit, task, 64, 0)
+    for task in ("banking77", "clinc150") if "mpnet" in options.parts else []:
+        measure("ours", changed, task, 5, 0, {}, model=MPNET, test_rows=5000)
+
+    table = results.frame()
+    with pd.option_context("display.width", 200, "display.max_columns", 30):
+        print((100 * table.pivot_table("accuracy", ["model", "shots", "task"], "method")).round(1))
+        print(
+            table.query("seed == 0 and shots < 64")
+            .pivot_table("seconds", "task", "method", "sum", margins=True)
+            .round(1)
+        )

@@ -1,0 +1,59 @@
+"""Whole data sets: accuracy and time beside the stock Trainer, multi-label beside BCE, calibration and rejection."""
+
+import time
+
+import peers
+from common import MINILM, Results, arguments, load, scratch
+from sklearn.metrics import roc_auc_score
+
+from scl_finetune import finetune
+
+
+def ours(data, task, options):
+    start = time.perf_counter()
+    run = finetune(train=load(data, task, "train"), output_dir=scratch(), **options)
+    seconds, scores = time.perf_counter() - start, run.predictor().evaluate(load(data, task, "test"))
+    return {name: scores[name] for name in ("accuracy", "macro_f1", "ece") if name in scores} | {"seconds": seconds}
+
+
+def preset(data, task, options):
+    scores = finetune(task=task, data_dir=data, output_dir=scratch(), report=False, **options).metrics["test"]
+    return {name: scores[name] for name in ("accuracy", "macro_f1", "ece") if name in scores}
+
+
+def rejection(data, options):
+    train, validation = (load(data, "clinc150", split).query("label != 'oos'") for split in ("train", "validation"))
+    run = finetune(train=train, validation=validation, output_dir=scratch(), report=False, precision="bf16", **options)
+    test = run.predictor().predict(load(data, "clinc150", "test"), reject=0.05)
+    inside = test.label != "oos"
+    return {
+        "auroc_typicality": roc_auc_score(inside, test.typicality),
+        "auroc_softmax": roc_auc_score(inside, test.confidence),
+        "wrongly_rejected": test.rejected[inside].mean(),
+        "rightly_rejected": test.rejected[~inside].mean(),
+    }
+
+
+if __name__ == "__main__":
+    options = arguments(__doc__, "stock", "ours", "calibration", "multi-label", "rejection").parse_args()
+    results, data, half = Results(options.results, "full_data"), options.data, {"precision": "bf16"}
+    for task in ("trec", "banking77"):
+        for rate in (1e-4, 3e-4) if "stock" in options.parts else []:
+            rows = [load(data, task, split) for split in ("train", "test")]
+            results.measure(peers.stock_trainer, MINILM, *rows, rate, 3, task=task, method=f"stock {rate:g}")
+        if "ours" in options.parts:
+            results.measure(ours, data, task, {}, task=task, method="ours")
+    if "calibration" in options.parts:
+        results.measure(preset, data, "emotion", half, task="emotion", method="ours")
+        for task, shots in [("emotion", 8), ("banking77", 5)]:
+            results.measure(preset, data, task, half | {"shots": shots}, task=task, method=f"--shots {shots}")
+    if "multi-label" in options.parts:
+        for method, changes in [("ours", {}), ("plain BCE", {"scl_lambda": 0})]:
+            results.measure(preset, data, "go_emotions", half | changes, task="go_emotions", method=method)
+    if "rejection" in options.parts:
+        for method, changes in [
+            ("ours", {}),
+            ("plain CE", {"scl_lambda": 0, "head": "random", "head_learning_rate": 3e-3}),
+        ]:
+            results.measure(rejection, data, changes, task="clinc150", method=method)
+    print(results.frame().to_string())

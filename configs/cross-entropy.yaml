@@ -1,0 +1,2 @@
+# No contrastive term, and all else the same: the baseline.
+lambda: 0

@@ -1,0 +1,2 @@
+# Each positive against the negatives alone.
+loss: infonce

@@ -1,0 +1,3 @@
+# Unlabelled text, with tokens repeated in the second view.
+mode: simcse
+augment: repeat

@@ -1,0 +1,2 @@
+# Unlabelled text, with two dropout views.
+mode: simcse
