@@ -14,7 +14,7 @@ class SCLError(Exception):
 
 
 class Interrupted(SCLError):
-    """A signal stopped the run, and a checkpoint was saved."""
+    """A signal stopped the run."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
@@ -25,9 +25,11 @@ class _Notes(logging.Handler):
     """Prints to the current stderr, unless the program has set up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # it keeps a note off a progress bar's line
+
         if not logging.getLogger().handlers:
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            print(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 log = logging.getLogger("scl_finetune")

@@ -41,12 +41,12 @@ def scorers_of(job: Job) -> list[Scorer]:
     return scorers
 
 
-def train_job(job: Job, folder: Path, scorers: list[Scorer]) -> Outcome:
+def train_job(job: Job, folder: Path, scorers: list[Scorer], resumable: bool) -> Outcome:
     def validate() -> dict[str, float]:
         predictor = Predictor.of(job.model, job.tokenizer, job.manifest, job.options.precision)
         return score(predictor, job.corpus.splits["validation"], scorers)
 
-    outcome = train(job, arguments(job, folder), validate, job.options.resume)
+    outcome = train(job, arguments(job, folder), validate, resumable)
     gc.collect()  # Trainer is full of cycles, which would keep the optimiser's state alive
     return outcome
 
@@ -56,7 +56,7 @@ def fit(corpus: Corpus, given: dict[str, Any], sharpness: float | None = None) -
     with tempfile.TemporaryDirectory() as folder, explaining_memory(LESS_MEMORY):
         job = prepare(corpus, given)
         scorers = scorers_of(job)
-        outcome = train_job(job, Path(folder), scorers)
+        outcome = train_job(job, Path(folder), scorers, resumable=False)
         predictor, scores, _ = finish(job, scorers, sharpness)
     return predictor, scores | {"train": outcome.figures}
 

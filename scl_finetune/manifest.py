@@ -12,6 +12,7 @@ from .config import FORMAT_VERSION
 from .data.columns import Columns
 from .data.labels import Classes
 from .errors import SCLError
+from .model.features import reads_last_token
 from .model.load import POOLING_FILE, Checkpoint
 from .options import Pooling
 
@@ -67,18 +68,18 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def save_for_sentence_transformers(folder: Path, manifest: Manifest, width: int, last_token: bool) -> None:
+def save_for_sentence_transformers(folder: Path, model: Any, pooling: Pooling, max_length: int) -> None:
     """Without these, SentenceTransformer silently takes the mean."""
     parts = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
     modules = [
         {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for at, (path, kind) in enumerate(parts)
     ]
-    mode = "mean_tokens" if manifest.pooling == "mean" else "lasttoken" if last_token else "cls_token"
+    mode = "mean_tokens" if pooling == "mean" else "lasttoken" if reads_last_token(model) else "cls_token"
     modes = {f"pooling_mode_{name}": name == mode for name in ("cls_token", "mean_tokens", "lasttoken")}
     write_json(folder / "modules.json", modules)
-    write_json(folder / "sentence_bert_config.json", {"max_seq_length": manifest.max_length})
-    write_json(folder / POOLING_FILE, {"word_embedding_dimension": width, **modes})
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": max_length})
+    write_json(folder / POOLING_FILE, {"word_embedding_dimension": model.config.hidden_size, **modes})
 
 
 MODEL_FILES = (

@@ -2,6 +2,8 @@
 
 import shlex
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,10 @@ from .inference import Predictor
 from .manifest import save_for_sentence_transformers, write_json
 from .metrics import Scorer
 from .model.devices import process_count
-from .model.features import reads_last_token
 from .model.load import save_pretrained
 from .options import Options
 from .record import METRICS, PENDING, REPORT, SETTINGS, RunFolder, new_folder
+from .training.callbacks import on_signals, stop_at_once
 from .training.job import Job, prepare, settled
 from .training.loop import arguments, typed_arguments
 
@@ -80,8 +82,22 @@ def _save(job: Job, draft: Path, metrics: dict[str, Any]) -> None:
     # An encoder's head was never trained, and must not pass for one that was.
     save_pretrained(job.model if job.corpus.classes else job.model.base_model, job.tokenizer, draft)
     job.manifest.save(draft)
-    save_for_sentence_transformers(draft, job.manifest, job.model.config.hidden_size, reads_last_token(job.model))
+    save_for_sentence_transformers(draft, job.model, job.manifest.pooling, job.manifest.max_length)
     write_json(draft / METRICS, metrics)
+
+
+@contextmanager
+def _telling_how_to_resume(folder: RunFolder, options: Options) -> Iterator[None]:
+    try:
+        with on_signals(stop_at_once):
+            yield
+    except Interrupted as stop:
+        again = f"scl-finetune --resume --output-dir {shlex.quote(str(folder.path))}"
+        if options.push_to_hub:
+            again += f" --push-to-hub {options.push_to_hub}" + " --public" * options.public
+        if not all(source is None or is_path(source) for source in (options.train, options.validation, options.test)):
+            again = f"the same call, with resume=True and output_dir={str(folder.path)!r}"
+        raise Interrupted(f"{stop} To carry on, run:\n  {again}", stop.signal_number) from None
 
 
 def _train_and_save(job: Job, given: dict[str, Any], folder: RunFolder, scorers: list[Scorer], is_main: bool) -> Run:
@@ -92,18 +108,7 @@ def _train_and_save(job: Job, given: dict[str, Any], folder: RunFolder, scorers:
     report = Report(job.corpus, untrained) if options.report and is_main else None
     validation = job.corpus.splits.get("validation")
     before = {"untrained": score(untrained, validation, [])} if validation and not job.corpus.classes else {}
-    try:
-        outcome = train_job(job, folder.path, scorers)
-    except Interrupted as stop:
-        from_files = is_path(options.train) or options.train is None
-        again = (
-            f"scl-finetune --resume --output-dir {shlex.quote(str(folder.path))}"
-            if from_files
-            else "the same call with resume=True"
-        )
-        if from_files and options.push_to_hub:
-            again += f" --push-to-hub {options.push_to_hub}" + " --public" * options.public
-        raise Interrupted(f"{stop} To carry on, run:\n  {again}", stop.signal_number) from None
+    outcome = train_job(job, folder.path, scorers, resumable=True)
     sharpness = estimate_sharpness(job, given, outcome.figures["steps"])
     if not is_main:
         return Run(folder.path, {}, options)
@@ -151,11 +156,11 @@ def finetune(**options: Any) -> Run:
         if _is_main(asked) and not done:
             _announce(job)
             folder.claim(job.options, fingerprint)
-        run = (
-            Run(folder.path, folder.metrics(), job.options)
-            if done
-            else _train_and_save(job, given, folder, scorers, is_main)
-        )
+        if done:
+            run = Run(folder.path, folder.metrics(), job.options)
+        else:
+            with _telling_how_to_resume(folder, asked):
+                run = _train_and_save(job, given, folder, scorers, is_main)
     if repository:
         _push(run, repository)
     return run

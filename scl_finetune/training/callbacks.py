@@ -1,10 +1,11 @@
 """The command's progress line, and its checkpoints on a timer and on a signal."""
 
+import logging
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,14 +15,14 @@ from transformers import TrainerCallback
 
 from ..errors import Interrupted, log
 
-SAVE_EVERY_SECONDS = 300
+SAVE_EVERY_SECONDS, LONG_RUN_SECONDS = 300, 120
 SHOWN = ("ce_loss", "scl_loss", "eval_accuracy", "eval_spearman")
 
 
 class Progress(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.shown: dict[str, str] = {}
-        hidden = not state.is_world_process_zero or not log.isEnabledFor(20)
+        hidden = not state.is_world_process_zero or not log.isEnabledFor(logging.INFO)
         self.bar = tqdm(
             desc="Training",
             total=state.max_steps,
@@ -45,31 +46,39 @@ class Progress(TrainerCallback):
             self.bar.close()
 
 
+@contextmanager
+def on_signals(react: Callable[[int], None]) -> Iterator[None]:
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _frame: react(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def stop_at_once(number: int) -> None:
+    raise Interrupted("Stopped.", number)
+
+
 class Saver(TrainerCallback):
     """Saves every `steps` or every few minutes. After Ctrl-C or SIGTERM it finishes the step, saves and stops."""
 
     def __init__(self, steps: int | None) -> None:
-        self.steps, self.last_save = steps, time.monotonic()
+        self.steps = steps
+        self.start = self.last_save = time.monotonic()
         self.received = self.stopping = 0
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        def note(number: int, _frame: Any) -> None:
-            if self.received and number == signal.SIGINT and not torch.distributed.is_initialized():
-                raise KeyboardInterrupt
-            self.received = number
-
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def note(self, number: int) -> None:
+        if self.received and number == signal.SIGINT and not torch.distributed.is_initialized():
+            stop_at_once(number)
+        self.received = number
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         overdue = time.monotonic() - self.last_save > SAVE_EVERY_SECONDS
         due = state.global_step % self.steps == 0 if self.steps else overdue
+        # Scoring and saving come next, and a long run should not be lost in them.
+        due |= state.global_step == state.max_steps and time.monotonic() - self.start > LONG_RUN_SECONDS
         wishes = [self.received, int(due)]
         if args.world_size > 1:  # clocks and signals differ between processes, and saving needs them all
             agreed = torch.tensor(wishes, device=args.device)

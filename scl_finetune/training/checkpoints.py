@@ -166,7 +166,7 @@ class SafeTrainer(Trainer):
         **kwargs: Any,
     ) -> Any:
         """Upload the model, its tokenizer and a card. The repository is private unless `private` is False."""
-        if self.hub_model_id is None:
+        if not hasattr(self, "repository"):
             self.init_hf_repo(token, private)
         self.save_model(_internal_call=True)
         if not self.is_world_process_zero():

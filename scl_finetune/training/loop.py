@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from ..options import Objective
 from ..record import checkpoints
 from ..storage import remove
 from .arguments import SCLTrainingArguments
-from .callbacks import Progress, Saver
+from .callbacks import Progress, Saver, on_signals
 from .checkpoints import is_complete, last_complete
 from .job import Job
 from .rows import as_collated
@@ -108,22 +109,22 @@ def arguments(job: Job, folder: Path) -> SCLTrainingArguments:
     return args
 
 
-def train(job: Job, args: SCLTrainingArguments, validate: Callable[[], dict[str, float]], resume: bool) -> Outcome:
+def train(job: Job, args: SCLTrainingArguments, validate: Callable[[], dict[str, float]], resumable: bool) -> Outcome:
     progress, saver = Progress(), Saver(job.options.save_steps)
     validation = job.corpus.splits.get("validation")
     trainer = _JobTrainer(
-        job.model, args, as_collated, job.rows, validation, job.tokenizer, callbacks=[progress, saver]
+        job.model, args, as_collated, job.rows, validation, job.tokenizer, callbacks=[progress, *[saver] * resumable]
     )
     trainer.validate = validate
     trainer.remove_callback(PrinterCallback)
-    checkpoint = last_complete(str(args.output_dir)) if resume else None
+    checkpoint = last_complete(str(args.output_dir)) if job.options.resume else None
     trainer.accelerator.wait_for_everyone()
     for broken in checkpoints(str(args.output_dir)) if args.should_save else []:
         if not is_complete(broken):
             remove(broken)
     start = time.perf_counter()
     try:
-        with saver.listening():
+        with on_signals(saver.note) if resumable else nullcontext():
             trainer.train(checkpoint and str(checkpoint))  # type: ignore[arg-type]
     finally:
         progress.close()

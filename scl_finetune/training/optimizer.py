@@ -28,3 +28,8 @@ def clip_in_step(optimizer: Any, model: nn.Module, max_norm: float) -> Tensor:
         norm = nn.utils.get_total_norm(gradients).float()
     optimizer.grad_scale = ((norm + 1e-6) / max_norm).clamp(min=1)
     return norm
+
+
+def end_clipping(optimizer: Any) -> None:
+    if hasattr(optimizer, "grad_scale"):
+        del optimizer.grad_scale

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import fields
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..data.labels import class_sizes, strata
 from ..errors import SCLError, log
+from ..manifest import save_for_sentence_transformers
 from ..model.families import unwrap
+from ..model.load import length_limit
 from ..model.surgery import last_linear
 from ..options import Objective
 from .arguments import objective_of
@@ -21,7 +24,7 @@ from .augment import some_dropout
 from .checkpoints import SafeTrainer
 from .monitor import Monitor, diverged
 from .objective import class_weights, is_regression, label_loss
-from .optimizer import can_clip_in_step, clip_in_step, give_own_rate
+from .optimizer import can_clip_in_step, clip_in_step, end_clipping, give_own_rate
 from .rows import Rows, labels_of, texts_a_row
 from .sampler import ClassAwareSampler, chance_of_positive
 from .step import Encoder, Step
@@ -139,6 +142,7 @@ class SCLTrainer(SafeTrainer):
         finally:
             self.remove_callback(callback)
             self.model.zero_grad()
+            end_clipping(getattr(self.optimizer, "optimizer", None))
         self.check_weights()
         return result
 
@@ -255,6 +259,14 @@ class SCLTrainer(SafeTrainer):
             compute_objective = itemgetter(best if best.startswith("eval_") else f"eval_{best}")
         direction = direction or ("maximize" if higher else "minimize")
         return super().hyperparameter_search(hp_space, compute_objective, n_trials, direction, *args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.args.should_save and (tokenizer := self.any_tokenizer) and unwrap(self.model) is self.model:
+            length = min(tokenizer.model_max_length, length_limit(self.model, tokenizer))
+            save_for_sentence_transformers(
+                Path(output_dir or self.args.output_dir), self.model, self.scl.pooling, length
+            )
 
     def extra_state(self) -> dict[str, Tensor]:
         return self.step.state()
