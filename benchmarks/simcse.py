@@ -19,7 +19,14 @@ def quality(data, task, steps):
 
 
 def ours(model, texts):
-    settings = {"mode": "simcse", "batch_size": BATCH, "max_steps": STEPS, "freeze_embeddings": False, "report": False}
+    settings = {
+        "mode": "simcse",
+        "batch_size": BATCH,
+        "max_steps": STEPS,
+        "freeze_embeddings": False,
+        "crop": 512,
+        "report": False,
+    }
     return {"seconds": finetune(train=texts, model=model, output_dir=scratch(), **settings).metrics["train"]["seconds"]}
 
 
@@ -41,7 +48,7 @@ def peer(model, texts):
 if __name__ == "__main__":
     options = arguments(__doc__, "unsupervised", "supervised", "speed").parse_args()
     results = Results(options.results, "simcse")
-    for part, task, steps in [("unsupervised", "wiki_sentences", 300), ("supervised", "nli_triplets", None)]:
+    for part, task, steps in [("unsupervised", "wiki_sentences", 300), ("supervised", "nli_triplets", 120)]:
         if part in options.parts:
             results.measure(quality, options.data, task, steps, part=part)
     texts = list(

@@ -1,3 +1,3 @@
 # Rows of anchor, positive and perhaps negative.
 mode: simcse
-projection: false
+batch_size: 64

@@ -1,6 +1,5 @@
 """Training a job, and short training runs whose models stay in memory."""
 
-import gc
 import math
 import tempfile
 from pathlib import Path
@@ -46,9 +45,7 @@ def train_job(job: Job, folder: Path, scorers: list[Scorer], resumable: bool) ->
         predictor = Predictor.of(job.model, job.tokenizer, job.manifest, job.options.precision)
         return score(predictor, job.corpus.splits["validation"], scorers)
 
-    outcome = train(job, arguments(job, folder), validate, resumable)
-    gc.collect()  # Trainer is full of cycles, which would keep the optimiser's state alive
-    return outcome
+    return train(job, arguments(job, folder), validate, resumable)
 
 
 def fit(corpus: Corpus, given: dict[str, Any], sharpness: float | None = None) -> tuple[Predictor, dict[str, Any]]:

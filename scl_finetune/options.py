@@ -69,6 +69,9 @@ class ModelOptions:
     model: str = option(DEFAULT_MODEL, "a model on the Hub, or a folder")
     head: Literal["centres", "random"] = option("random", "how the classification head starts", auto=True)
     max_length: int | None = option(None, "longer texts are cut to this many tokens", "above 0", auto=True)
+    crop: int | None = option(
+        None, "train on this many tokens of each text; the model still reads more", "above 0", auto=True
+    )
     freeze_embeddings: bool = option(False, "leave the word embeddings as they are", auto=True)
     lora: bool = option(False, "train LoRA adapters, merged on saving")
     lora_rank: int | None = option(None, "the adapters' rank", "above 0", needs=("lora", [True], 16))
@@ -94,7 +97,7 @@ class Objective:
     augment: str | Callable[[str], str] | None = option(
         None, "how views differ: dropout, delete, repeat, mask, or MODULE:FUNCTION from text to text"
     )
-    projection: bool | None = option(None, "a projection head, in training only (default: with simcse on [CLS])")
+    projection: bool | None = option(None, "a projection head, used in training only", auto=True)
     negatives: Literal["batch", "bank", "moco"] = option("batch", "the batch alone, a memory bank or a MoCo queue")
     queue_size: int | None = option(None, "keys kept", "above 0", needs=("negatives", ["bank", "moco"], 256))
     queue_sample: int | None = option(
@@ -175,4 +178,4 @@ def complete(options: Objective) -> None:
     if options.mode == "simcse" and options.scl_lambda == 0:
         raise SCLError("--mode simcse has only the contrastive term, so --lambda 0 would train nothing. Leave it out.")
     if options.projection is None:
-        options.projection = options.mode == "simcse" and options.pooling == "cls"
+        options.projection = options.mode == "simcse"

@@ -52,7 +52,12 @@ class Run:
 
 def _announce(job: Job) -> None:
     options = job.options
-    summarise(job.corpus, job.rows.tokens, job.tokenizer, job.manifest.max_length)
+    summarise(
+        job.corpus,
+        job.rows.tokens,
+        job.tokenizer,
+        min(job.manifest.max_length, options.crop or job.manifest.max_length),
+    )
     length = f"{options.max_steps:,} steps" if options.max_steps else f"{options.epochs:g} epochs"
     head = f", {options.head} head, λ {options.scl_lambda:g}" if job.corpus.classes else ""
     log.info(

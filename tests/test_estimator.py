@@ -51,7 +51,7 @@ def test_it_works_in_scikit_learns_tools(estimator):
 def test_pairs_and_multi_label(estimator):
     pairs = list(zip(TABLE.text, TABLE.text[::-1], strict=True))
     hot = np.column_stack([pd.get_dummies(TABLE.label, dtype=int), np.zeros(24, int), np.arange(24) % 2])
-    predicted = estimator.fit(pairs, hot).predict(pairs)
+    predicted = estimator.set_params(max_steps=60).fit(pairs, hot).predict(pairs)
     assert predicted.shape == (24, 5) and (predicted == hot).mean() > 0.85 and not predicted[:, 3].any()
 
 

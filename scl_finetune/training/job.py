@@ -20,7 +20,7 @@ from ..model.devices import pick_device, pick_precision, process_count
 from ..model.families import family_of
 from ..model.load import Checkpoint, add_lora, default_length, length_limit
 from ..model.surgery import last_linear, pool_in_model, remove_averaging, straighten_head
-from ..options import Options, complete
+from ..options import Options, complete, flag
 from . import recipe
 from .augment import make_edit
 from .head import centre_head, centre_sample, head_inputs, set_head
@@ -68,10 +68,10 @@ def _shape(corpus: Corpus, model: Any, own_pooling: Any) -> recipe.Shape:
     )
 
 
-def _checked_length(length: int, model: Any, tokenizer: Any, pairs: bool) -> int:
+def _checked_length(name: str, length: int, model: Any, tokenizer: Any, pairs: bool) -> int:
     least, most = tokenizer.num_special_tokens_to_add(pairs) + 1 + pairs, length_limit(model, tokenizer)
     if not least <= length <= most:
-        raise SCLError(f"--max-length must be from {least} to {most} for this model, not {length}.")
+        raise SCLError(f"{flag(name)} must be from {least} to {most} for this model, not {length}.")
     return length
 
 
@@ -130,7 +130,10 @@ def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
     options = settled(chosen | given)
 
     pairs = bool(classes and corpus.columns.pair)
-    tokenizer.model_max_length = max_length = _checked_length(options.max_length or 0, model, tokenizer, pairs)
+    tokenizer.model_max_length = max_length = _checked_length(
+        "max_length", options.max_length or 0, model, tokenizer, pairs
+    )
+    crop = _checked_length("crop", min(options.crop or max_length, max_length), model, tokenizer, pairs)
     tokenizer.padding_side = "right"
     pooling = pool_in_model(model, options.pooling) if classes else options.pooling
     if classes and options.head == "centres":
@@ -145,7 +148,7 @@ def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
         tokenizer,
         Manifest(classes, columns, pooling, max_length),
         checkpoint.folder,
-        _rows(corpus, tokenizer, max_length),
+        _rows(corpus, tokenizer, crop),
     )
     if classes:
         _start_from_rows(job)

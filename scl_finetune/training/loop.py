@@ -22,6 +22,7 @@ from .arguments import SCLTrainingArguments
 from .callbacks import Progress, Saver, on_signals
 from .checkpoints import is_complete, last_complete
 from .job import Job
+from .recipe import for_optimiser
 from .rows import as_collated
 from .trainer import SCLTrainer
 
@@ -76,8 +77,7 @@ def arguments(job: Job, folder: Path) -> SCLTrainingArguments:
         "per_device_train_batch_size": options.batch_size,
         "max_steps": options.max_steps or -1,
         "num_train_epochs": options.epochs or 0,
-        "warmup_steps": steps // 10,
-        "weight_decay": 0.01,
+        **for_optimiser(options, steps),
         "seed": options.seed,
         "use_cpu": options.device == "cpu",
         "bf16": options.precision == "bf16",
@@ -137,5 +137,6 @@ def train(job: Job, args: SCLTrainingArguments, validate: Callable[[], dict[str,
         figures["resumed_from"] = int(checkpoint.name.removeprefix("checkpoint-"))
     if args.load_best_model_at_end:
         figures["best_step"] = trainer.state.best_global_step
-    trainer.accelerator.free_memory()
-    return Outcome(figures, trainer.state.log_history)
+    outcome = Outcome(figures, trainer.state.log_history)
+    trainer.__dict__.clear()  # its cycles would keep the optimiser's state alive until the next collection
+    return outcome

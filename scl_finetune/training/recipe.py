@@ -66,11 +66,11 @@ def _ramp(rows: float, few: int, many: int) -> float:
 
 def for_model(shape: Shape, options: Options) -> dict[str, Any]:
     if options.mode == "simcse":
-        return {
-            "pooling": shape.own_pooling or ("mean" if shape.pairs else "cls"),
-            "label_examples": False,
-            "freeze_embeddings": options.recipe != "paper",
-        }
+        # Two views of a text share its length, which the encoder learns to match by unless most lengths are equal.
+        crop = {} if shape.pairs else {"crop": 32}
+        if options.recipe == "paper":
+            return {"pooling": "cls", "label_examples": False} | crop
+        return {"pooling": shape.own_pooling or "mean", "label_examples": False, "freeze_embeddings": True} | crop
     if options.recipe == "paper":
         return PAPER
     # A plain model's [CLS] means little until it has seen a few thousand rows.
@@ -89,7 +89,8 @@ def _simcse(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
     rate = 3e-5 if shape.own_pooling else 2e-4
     chosen = {
         "scl_lambda": 1.0,
-        "temperature": 0.05,
+        "temperature": 0.05 if shape.pairs or options.recipe == "paper" else 0.1,
+        "projection": not shape.pairs,
         "batch_size": 64 if shape.pairs else 32,
         "learning_rate": _rounded(rate * _rate_scale(shape, options)),
     }
@@ -117,6 +118,14 @@ def _supervised(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
         ),
     }
     return chosen, seen
+
+
+def for_optimiser(options: Options, steps: int) -> dict[str, Any]:
+    """TrainingArguments fields, which --set overrides."""
+    if options.mode == "simcse":
+        # Its gradients shrink by orders of magnitude in the first steps; Adam must forget those, or it stops moving.
+        return {"warmup_steps": 0, "adam_beta2": 0.9, "weight_decay": 0.01}
+    return {"warmup_steps": steps // 10, "weight_decay": 0.01}
 
 
 def for_schedule(shape: Shape, options: Options, given: dict[str, Any], rows_a_step: int) -> dict[str, Any]:
