@@ -42,8 +42,8 @@ def ours(model, train, test, seed):
 
 
 def changed(model, train, test, seed, changes):
-    """Untimed, so in bf16 and with nothing saved."""
-    given = {"train": train, "test": test, "model": model, "seed": seed, "precision": "bf16"} | changes
+    """Untimed, so nothing is saved."""
+    given = {"train": train, "test": test, "model": model, "seed": seed} | changes
     return {"accuracy": fit(load_corpus(settled(given)), given)[1]["test"]["accuracy"]}
 
 

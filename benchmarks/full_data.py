@@ -23,7 +23,7 @@ def preset(data, task, options):
 
 def rejection(data, options):
     train, validation = (load(data, "clinc150", split).query("label != 'oos'") for split in ("train", "validation"))
-    run = finetune(train=train, validation=validation, output_dir=scratch(), report=False, precision="bf16", **options)
+    run = finetune(train=train, validation=validation, output_dir=scratch(), report=False, **options)
     test = run.predictor().predict(load(data, "clinc150", "test"), reject=0.05)
     inside = test.label != "oos"
     return {
@@ -36,7 +36,7 @@ def rejection(data, options):
 
 if __name__ == "__main__":
     options = arguments(__doc__, "stock", "ours", "calibration", "multi-label", "rejection").parse_args()
-    results, data, half = Results(options.results, "full_data"), options.data, {"precision": "bf16"}
+    results, data = Results(options.results, "full_data"), options.data
     for task in ("trec", "banking77"):
         for rate in (1e-4, 3e-4) if "stock" in options.parts else []:
             rows = [load(data, task, split) for split in ("train", "test")]
@@ -44,12 +44,12 @@ if __name__ == "__main__":
         if "ours" in options.parts:
             results.measure(ours, data, task, {}, task=task, method="ours")
     if "calibration" in options.parts:
-        results.measure(preset, data, "emotion", half, task="emotion", method="ours")
+        results.measure(preset, data, "emotion", {}, task="emotion", method="ours")
         for task, shots in [("emotion", 8), ("banking77", 5)]:
-            results.measure(preset, data, task, half | {"shots": shots}, task=task, method=f"--shots {shots}")
+            results.measure(preset, data, task, {"shots": shots}, task=task, method=f"--shots {shots}")
     if "multi-label" in options.parts:
         for method, changes in [("ours", {}), ("plain BCE", {"scl_lambda": 0})]:
-            results.measure(preset, data, "go_emotions", half | changes, task="go_emotions", method=method)
+            results.measure(preset, data, "go_emotions", changes, task="go_emotions", method=method)
     if "rejection" in options.parts:
         for method, changes in [
             ("ours", {}),

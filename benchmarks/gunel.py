@@ -7,7 +7,7 @@ from scl_finetune import compare
 if __name__ == "__main__":
     options = arguments(__doc__).parse_args()
     config = RESULTS.parents[1] / "configs" / "gunel-few-shot.yaml"
-    result = compare(config=config, model="roberta-base", data_dir=options.data, precision="bf16", seeds=10)
+    result = compare(config=config, model="roberta-base", data_dir=options.data, seeds=10)
     for seed, row in result.scores.iterrows():
         Results(options.results, "gunel").measure(row.to_dict, seed=seed)
     print(

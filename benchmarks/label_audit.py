@@ -37,7 +37,7 @@ def logistic(embeddings, labels, flipped):
 
 
 def ours(table, flipped):
-    return {"precision": precision(audit(train=table, precision="bf16").rows.index.to_numpy(), flipped)}
+    return {"precision": precision(audit(train=table).rows.index.to_numpy(), flipped)}
 
 
 if __name__ == "__main__":

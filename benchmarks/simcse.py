@@ -11,11 +11,11 @@ from scl_finetune import finetune
 STEPS, BATCH = 30, 32
 
 
-def quality(data, task, steps):
+def quality(data, task, options):
     validation = data / "stsb" / "validation.parquet"
-    settings = {"model": BERT, "mode": "simcse", "max_steps": steps, "precision": "bf16", "report": False}
+    settings = {"model": BERT, "mode": "simcse", "report": False} | options
     metrics = finetune(task=task, data_dir=data, validation=validation, output_dir=scratch(), **settings).metrics
-    return {"before": metrics["untrained"]["spearman"], **metrics["validation"], **metrics["train"]}
+    return {"before": metrics["untrained"]["spearman"], **metrics["validation"]}
 
 
 def ours(model, texts):
@@ -48,9 +48,12 @@ def peer(model, texts):
 if __name__ == "__main__":
     options = arguments(__doc__, "unsupervised", "supervised", "speed").parse_args()
     results = Results(options.results, "simcse")
-    for part, task, steps in [("unsupervised", "wiki_sentences", 300), ("supervised", "nli_triplets", 120)]:
+    for part, task, settings in [
+        ("unsupervised", "wiki_sentences", {"max_steps": 300}),
+        ("supervised", "nli_triplets", {"max_steps": 50, "best_metric": "last"}),
+    ]:
         if part in options.parts:
-            results.measure(quality, options.data, task, steps, part=part)
+            results.measure(quality, options.data, task, settings, part=part)
     texts = list(
         pd.read_parquet(options.data / "wiki_sentences" / "train.parquet").text.sample(STEPS * BATCH, random_state=0)
     )

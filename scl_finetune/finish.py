@@ -7,7 +7,6 @@ import torch
 
 from .contrastive.pairs import unit
 from .data.corpus import Split
-from .data.labels import class_sizes
 from .inference import Decisions, Predictor, typicality
 from .metrics import Scorer
 from .model.surgery import last_linear
@@ -45,7 +44,7 @@ def _settle_head(job: Job, sharpness: float | None) -> None:
     job.manifest.arrays["centres"] = unit(class_means(unit(embeddings), labels[sample], classes)).numpy()
     few = len(job.corpus.train) <= FINAL_CENTRE_ROWS and labels.ndim == 1 and job.options.head == "centres"
     if job.options.scl_lambda == 1 or few:
-        set_head(job.model, *final_head(inputs, labels[sample], classes, class_sizes(labels, classes) / len(labels)))
+        set_head(job.model, *final_head(inputs, labels[sample], classes, job.class_shares()))
     if sharpness:
         some = slice(None, None, 1 + len(sample) // CALIBRATION_ROWS)
         head = last_linear(job.model)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from .config import overlay
 from .data import splits
 from .data.corpus import Corpus
 from .errors import SCLError, explaining_memory, listing, log, only_warnings
@@ -58,7 +57,7 @@ def fit(corpus: Corpus, given: dict[str, Any], sharpness: float | None = None) -
     return predictor, scores | {"train": outcome.figures}
 
 
-def estimate_sharpness(job: Job, given: dict[str, Any], steps: int) -> float | None:
+def estimate_sharpness(job: Job, steps: int) -> float | None:
     """With no validation rows: train briefly on each half of the rows, and see how sure one may be on the other."""
     corpus, seed = job.corpus, job.options.seed
     if corpus.classes is None or corpus.classes.multi_label or "validation" in corpus.splits:
@@ -66,8 +65,10 @@ def estimate_sharpness(job: Job, given: dict[str, Any], steps: int) -> float | N
     log.info("Estimating confidence from short runs on halves of the rows.")
     rows, logits, labels = corpus.train, list[torch.Tensor](), list[np.ndarray]()
     half = splits.folds(rows.labels, splits.units(rows.texts), 2, seed)
-    brief = {"max_steps": min(math.ceil(TRIAL_SHARE * steps), MOST_TRIAL_STEPS), "best_metric": "last", "resume": False}
-    trial = overlay(given, brief) | {"set": None, "metric": None, "save_steps": None, "model": str(job.source)}
+    brief = {"max_steps": min(math.ceil(TRIAL_SHARE * steps), MOST_TRIAL_STEPS), "best_metric": "last"}
+    # From the settled options, so that a resumed run and one from run.yaml get the same estimate.
+    trial = vars(job.options) | brief | {"model": str(job.source), "resume": False}
+    trial |= dict.fromkeys(["epochs", "set", "metric", "save_steps"])
     for side in (0, 1):
         known = rows.take(np.flatnonzero(half == side))
         unseen = np.flatnonzero((half != side) & np.isin(rows.labels, known.labels))

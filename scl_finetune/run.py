@@ -105,7 +105,7 @@ def _telling_how_to_resume(folder: RunFolder, options: Options) -> Iterator[None
         raise Interrupted(f"{stop} To carry on, run:\n  {again}", stop.signal_number) from None
 
 
-def _train_and_save(job: Job, given: dict[str, Any], folder: RunFolder, scorers: list[Scorer], is_main: bool) -> Run:
+def _train_and_save(job: Job, folder: RunFolder, scorers: list[Scorer], is_main: bool) -> Run:
     from .publish.report import Report
 
     options = job.options
@@ -114,7 +114,7 @@ def _train_and_save(job: Job, given: dict[str, Any], folder: RunFolder, scorers:
     validation = job.corpus.splits.get("validation")
     before = {"untrained": score(untrained, validation, [])} if validation and not job.corpus.classes else {}
     outcome = train_job(job, folder.path, scorers, resumable=True)
-    sharpness = estimate_sharpness(job, given, outcome.figures["steps"])
+    sharpness = estimate_sharpness(job, outcome.figures["steps"])
     if not is_main:
         return Run(folder.path, {}, options)
     predictor, scores, decisions = finish(job, scorers, sharpness)
@@ -165,7 +165,7 @@ def finetune(**options: Any) -> Run:
             run = Run(folder.path, folder.metrics(), job.options)
         else:
             with _telling_how_to_resume(folder, asked):
-                run = _train_and_save(job, given, folder, scorers, is_main)
+                run = _train_and_save(job, folder, scorers, is_main)
     if repository:
         _push(run, repository)
     return run

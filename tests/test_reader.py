@@ -165,3 +165,9 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter, e
     assert (
         list(read(content, str(tmp_path_factory.mktemp("rows") / "a.csv")).itertuples(index=False, name=None)) == rows
     )
+
+
+def test_a_label_that_is_also_a_column_name_is_not_taken_for_the_header():
+    rows = [["It broke", "bug"], ["Is it free?", "question"], ["Why so?", "question"]]
+    assert read(delimited([["What they wrote", "Kind"], *rows])).to_numpy().tolist() == rows
+    assert read(delimited(rows[::-1])).to_numpy().tolist() == rows[::-1]

@@ -265,8 +265,19 @@ def test_the_recipe_has_no_cliff():
     def chosen(rows):
         shape = recipe.Shape(rows, np.full(4, rows // 4), 0, False, False, "mean", True, 384, 6, 0.3)
         choices = recipe.for_schedule(shape, Options(head="centres"), {}, 1)
-        seen = choices["max_steps"] * choices["batch_size"]
-        return np.array([seen, choices["learning_rate"], choices["scl_lambda"], choices["head_learning_rate"]])
+        return np.array([choices[name] for name in ("max_steps", "learning_rate", "scl_lambda", "head_learning_rate")])
 
     steps = np.array([chosen(int(rows)) for rows in np.geomspace(24, 1e6, 300)])
     assert abs(np.log(steps[1:] / steps[:-1])).max() < np.log(1.6)
+
+
+def test_a_run_with_no_validation_rows_is_reproduced_with_its_confidence(train):
+    tiny.demo(3, 12).to_csv("few.csv", index=False)
+    first = train(train="few.csv", max_steps=8)
+    tiny.assert_same(weights(finetune(config=first.path / "run.yaml")), weights(first), tolerance=0)
+
+
+def test_balanced_weights_reach_the_final_head(train):
+    table = pd.concat([tiny.demo(1, 17), tiny.demo(2, 2)[lambda rows: rows.label == "billing"]])
+    biases = [weights(train(train=table, class_weights=kind))["classifier.bias"] for kind in ("none", "balanced")]
+    assert biases[0][0] > biases[0][1] and biases[1].abs().max() < 1e-5

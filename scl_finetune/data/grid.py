@@ -32,19 +32,18 @@ def _filled(cells: list[Any]) -> int:
     return sum(bool(str(cell).strip()) for cell in cells)
 
 
-def names_a_column(cells: list[Any], known: frozenset[str]) -> bool:
-    return any(plain(cell) in known for cell in cells)
+def names_a_column(cells: list[Any], known: frozenset[str], at_least: int = 1) -> bool:
+    return sum(plain(cell) in known for cell in cells) >= at_least
 
 
 def _header_position(rows: list[list[Any]], known: frozenset[str]) -> int:
     """A title fills fewer cells than the table under it."""
     usual = Counter(filled for cells in rows if (filled := _filled(cells))).most_common(1)[0][0]
     top = list(enumerate(rows[:TITLE_ROWS]))
-    named = (at for at, cells in top if names_a_column(cells, known) and _filled(cells) >= min(usual, 2))
     first_full = next((at for at, cells in top if _filled(cells) >= usual), 0)
-    position = next(named, first_full)
-    # Further down, a known name is more likely a label or a word than a header.
-    return position if sum(_filled(cells) >= usual for cells in rows[:position]) < 5 else first_full
+    # Below a full row, one known name is more likely a label, such as "question", than a header.
+    named = (at for at, cells in top if names_a_column(cells, known, 1 if at <= first_full else 2))
+    return next((at for at in named if _filled(rows[at]) >= min(usual, 2)), first_full)
 
 
 def delimited_rows(lines: Iterable[str], dialect: dict[str, Any], name: str) -> Iterator[Row]:
@@ -89,19 +88,22 @@ def pick_dialect(sample: str, known: frozenset[str]) -> tuple[dict[str, Any], bo
     return best, best_fit[0]
 
 
-def _column_names(header: list[Any], below: list[list[Any]], known: frozenset[str]) -> tuple[list[str], bool]:
-    """The names, and whether the row is a header at all: it is not when its values come again below it."""
-    recurs = any(
-        str(cell).strip() and cell == again for cells in below for cell, again in zip(header, cells, strict=False)
-    )
-    is_header = names_a_column(header, known - {f"column{at + 1}" for at in range(len(header))}) or not (
-        recurs or any(f"column{at + 1}" in known for at in range(len(header)))
-    )
+def _is_header(row: list[Any], below: list[list[Any]], known: frozenset[str]) -> bool:
+    """It is not when its values come again below it, or when the user names columns by number."""
+    numbered = {f"column{at + 1}" for at in range(len(row))}
+    if names_a_column(row, known, at_least=min(2, len(row))):
+        return True
+    others = (zip(row, cells, strict=False) for cells in below if cells != row)
+    recurs = any(str(cell).strip() and cell == again for pairs in others for cell, again in pairs)
+    return not recurs and (names_a_column(row, known) or not numbered & known)
+
+
+def _column_names(header: list[Any]) -> list[str]:
     names: list[str] = []
     for at, cell in enumerate(header):
-        name = (str(cell).strip() if is_header else "") or f"column{at + 1}"
+        name = str(cell).strip() or f"column{at + 1}"
         names.append(name if name not in names else f"{name}.{at + 1}")
-    return names, is_header or all(plain(cell) == f"column{at + 1}" for at, cell in enumerate(header))
+    return names
 
 
 def chunked(rows: Iterable[tuple[Any, int]]) -> Iterator[list[Any]]:
@@ -124,7 +126,8 @@ def tables(rows: Iterable[Row], name: str, known: frozenset[str], dtype: Any) ->
         return
     position = _header_position([cells for _, cells in top], known)
     header = top[position][1]
-    columns, is_header = _column_names(header, [cells for _, cells in top[position + 1 :]], known)
+    is_header = _is_header(header, [cells for _, cells in top[position + 1 :]], known)
+    columns = _column_names(header if is_header else [""] * len(header))
     width = len(columns)
 
     def body() -> Iterator[tuple[list[Any], int]]:

@@ -25,6 +25,7 @@ from . import recipe
 from .augment import make_edit
 from .head import centre_head, centre_sample, head_inputs, set_head
 from .label_examples import borne_out, description_examples, name_examples
+from .objective import class_weights
 from .rows import Rows
 from .views import view_count
 
@@ -40,6 +41,12 @@ class Job:
     manifest: Manifest
     source: Path  # where the base model lies on this machine
     rows: Rows  # the corpus's training rows, then any label examples
+
+    def class_shares(self) -> np.ndarray:
+        """The priors that the loss sees: each class's share of the rows, times its weight."""
+        sizes, labels = self.corpus.sizes, self.corpus.train.labels
+        weights = class_weights(sizes, len(labels), self.options.class_weights, labels.ndim > 1)
+        return sizes / len(labels) * (1 if weights is None else weights.numpy())
 
 
 def settled(given: dict[str, Any]) -> Options:
@@ -114,7 +121,7 @@ def _start_from_rows(job: Job) -> None:
             job.rows = Rows(tokens, np.concatenate([job.rows.labels, labels]))
             inputs, targets = torch.cat([inputs, own_inputs[keep]]), np.concatenate([targets, labels])
     if options.head == "centres":
-        set_head(job.model, *centre_head(inputs, targets, len(classes), job.corpus.sizes / len(job.corpus.train)))
+        set_head(job.model, *centre_head(inputs, targets, len(classes), job.class_shares()))
 
 
 def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
