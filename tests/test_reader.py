@@ -82,7 +82,9 @@ def test_other_containers_give_the_same_rows():
         archive.writestr("inner/rows.csv", CLEAN)
     dataset = datasets.Dataset.from_list(RECORDS)
     dataset.save_to_disk("saved")
-    for source in ("rows.xlsx", "rows.zip", "saved", dataset, pd.DataFrame(RECORDS), RECORDS, ROWS, dataset.to_dict()):
+    pd.DataFrame(RECORDS).to_json("list.jsonl", orient="records", indent=1)
+    files = ["rows.xlsx", "rows.zip", "saved", "list.jsonl"]
+    for source in (*files, dataset, pd.DataFrame(RECORDS), RECORDS, ROWS, dataset.to_dict()):
         assert read_table(source).to_dict("records") == RECORDS
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import lzma
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -72,7 +73,8 @@ def _parquet(stream: IO[bytes]) -> Iterator[pd.DataFrame]:
 
 def _sheet(stream: IO[bytes], name: str, known: frozenset[str]) -> Iterator[pd.DataFrame]:
     book = python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
-    sheets = {title: rows for title in book.sheet_names if (rows := book.get_sheet_by_name(title).to_python())}
+    cells = ((title, book.get_sheet_by_name(title, load_merged_cells=False).to_python()) for title in book.sheet_names)
+    sheets = {title: rows for title, rows in cells if rows}
     if not sheets:
         return iter([])
     headed = [
@@ -151,6 +153,8 @@ def _text(
 ) -> Iterator[pd.DataFrame]:
     sample, text = decoded(stream, encoding)
     sample, lines = sample.removeprefix("\ufeff"), chain([text.readline().removeprefix("\ufeff")], text)
+    if suffix in (".jsonl", ".ndjson") and re.match(r"\s*\[\s*\{", sample):
+        suffix = ".json"  # a list of rows under the other format's name
     if suffix in (".jsonl", ".ndjson") or _starts_with_record(sample):
         records = (
             (_parse_json(line.rstrip(), name, at), len(line)) for at, line in enumerate(lines, 1) if line.strip()

@@ -1,5 +1,6 @@
 """Faster CPU routes for linear layers, dropout and embeddings. They apply only inside `kernels()`."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -19,6 +20,13 @@ def onednn_is_faster() -> bool:
     """torch sends float32 products to MKL, which leaves AVX-512 unused on AMD's processors."""
     cpu = torch.cpu.get_capabilities()
     return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
+
+
+if onednn_is_faster():
+    # oneDNN and torch's layer over it each keep 1,024 kernels, and almost every packed batch has a new shape: that
+    # holds hundreds of megabytes. They read these settings on their first use.
+    for setting in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(setting, "32")
 
 
 def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
