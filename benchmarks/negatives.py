@@ -6,9 +6,9 @@ from matplotlib import pyplot
 from scl_finetune import finetune
 
 SETTINGS = [
-    *({"negatives": "batch", "batch_size": size} for size in (16, 64)),
-    *({"negatives": kind, "batch_size": 16, "queue_size": size} for kind in ("bank", "moco") for size in (64, 1024)),
-    {"negatives": "moco", "batch_size": 16, "queue_size": 1024, "momentum": 0.9},
+    *({"negatives": "batch", "batch_size": size} for size in (8, 32)),
+    *({"negatives": kind, "batch_size": 8, "queue_size": size} for kind in ("bank", "moco") for size in (64, 1024)),
+    {"negatives": "moco", "batch_size": 8, "queue_size": 1024, "momentum": 0.9},
 ]
 
 

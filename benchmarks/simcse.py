@@ -50,7 +50,7 @@ if __name__ == "__main__":
     results = Results(options.results, "simcse")
     for part, task, settings in [
         ("unsupervised", "wiki_sentences", {"max_steps": 300}),
-        ("supervised", "nli_triplets", {"max_steps": 50, "best_metric": "last"}),
+        ("supervised", "nli_triplets", {"max_steps": 32, "best_metric": "last"}),
     ]:
         if part in options.parts:
             results.measure(quality, options.data, task, settings, part=part)

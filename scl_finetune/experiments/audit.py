@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from scipy import sparse
 
 from ..config import gather
 from ..data import splits
-from ..data.corpus import Corpus, Split, given_columns, labelled_train
+from ..data.corpus import Corpus, given_columns, labelled_train
 from ..data.labels import Classes, class_sizes
 from ..data.reader import read_table
 from ..data.tasks import sources
@@ -19,14 +17,13 @@ from ..errors import SCLError, log, only_warnings
 from ..fitting import fit
 from ..inference import Predictor
 from ..training.job import settled
+from .jury import Jury
 from .ledger import refuse_run_options
 
-VOTERS, SHOWN_NEIGHBOURS = 10, 3
-# Neighbours are sought among at most this many rows, so that time grows in step with the data.
-MOST_REFERENCES = 20_000
-VOTE_WEIGHT = 0.3
-# Two classes may be one when each loses this share of its rows to the other.
+# Two classes may be one when this share of each one's rows lie nearest to a row of the other.
 MERGE_SHARE = 0.2
+# A judge need not be the best model: on a large fold it stops after so many rows, or after one epoch.
+LARGE_FOLD, ROWS_SEEN = 2000, 6400
 
 
 @dataclass
@@ -37,55 +34,30 @@ class Audit:
     summary: str
 
 
-def _judge(predictor: Predictor, judged: Split, known: Split) -> pd.DataFrame:
-    """The model's probabilities, blended with a vote of the nearest rows that it trained on."""
-    classes, results, start = predictor.classes, [], 0
-    references = torch.from_numpy(predictor.embeddings(known.texts))
-    hot = (
-        sparse.csr_array(known.labels)
-        if classes.multi_label
-        else sparse.eye_array(len(classes), format="csr")[known.labels]
-    )
-    for outputs in predictor.features(judged.texts):
-        for embeddings, logits in zip(outputs.embedding.split(1024), outputs.logits.split(1024), strict=True):
-            nearest = (embeddings @ references.T).topk(min(VOTERS, len(known))).indices.numpy()
-            votes = sum(hot[column] for column in nearest.T).toarray() / nearest.shape[1]  # type: ignore[union-attr]
-            belief = (1 - VOTE_WEIGHT) * predictor.probabilities(logits) + VOTE_WEIGHT * votes
-            labels, start = judged.labels[start : start + len(belief)], start + len(belief)
-            if classes.multi_label:
-                suspicion, suggested = abs(belief - labels).max(1), [np.flatnonzero(row >= 0.5) for row in belief]
-            else:
-                rows, suggested = np.arange(len(belief)), list(belief.argmax(1))
-                own, belief[rows, labels] = belief[rows, labels], 0
-                suspicion = (1 + belief.max(1) - own) / 2
-            neighbours = known.texts.index.to_numpy()[nearest[:, :SHOWN_NEIGHBOURS]]
-            results.append(
-                pd.DataFrame({"suspicion": suspicion, "suggested": suggested, "neighbours": list(neighbours)})
-            )
-    return pd.concat(results).set_axis(judged.texts.index)
-
-
 def _out_of_fold(corpus: Corpus, given: dict[str, Any], count: int) -> pd.DataFrame:
     rows, seed = corpus.train, given.get("seed", 0)
     fold, verdicts = splits.folds(rows.strata, splits.units(rows.texts), count, seed), []
     if len(np.unique(fold)) < count:
         raise SCLError(f"There are too few distinct texts or groups for {count} folds. Lower --folds.")
+    asked = settled(given)
+    jury = Jury(rows, Predictor(asked.model, asked.device, asked.precision, asked.trust_remote_code), asked.seed)
     for number in range(count):
         log.info(f"Fold {number + 1} of {count}")
         known = rows.take(np.flatnonzero(fold != number))
+        shorten = len(known) > LARGE_FOLD and not given.keys() & {"epochs", "max_steps"}
+        brief = {"epochs": max(1, ROWS_SEEN / len(known))} if shorten else {}
         with only_warnings():
-            predictor, _ = fit(Corpus({"train": known}, corpus.columns, corpus.classes), given)
-        references = known.take(np.random.default_rng(seed).permutation(len(known))[:MOST_REFERENCES])
-        judged = rows.take(np.flatnonzero(fold == number))
-        verdict = _judge(predictor, judged, references)
+            predictor, _ = fit(Corpus({"train": known}, corpus.columns, corpus.classes), given | brief)
+        verdict = jury.judge(predictor, np.flatnonzero(fold == number))
         # A class that no other fold has gives no evidence either way.
-        unseen = class_sizes(known.strata, rows.strata.max() + 1)[judged.strata] == 0
+        unseen = class_sizes(known.strata, rows.strata.max() + 1)[rows.strata[fold == number]] == 0
         verdicts.append(verdict.assign(suspicion=verdict["suspicion"].mask(unseen)))
     return pd.concat(verdicts).loc[rows.texts.index]
 
 
-def _merges(labels: np.ndarray, suggested: np.ndarray, classes: Classes) -> pd.DataFrame:
-    counts = pd.DataFrame({"a": labels, "b": suggested}).value_counts()
+def _merges(labels: np.ndarray, nearest: np.ndarray, classes: Classes) -> pd.DataFrame:
+    """`nearest` is the label of each row's nearest neighbour."""
+    counts = pd.DataFrame({"a": labels, "b": nearest}).value_counts()
     share = counts / np.bincount(labels)[counts.index.get_level_values("a")]
     mutual = [(a, b, min(value, share.get((b, a), 0))) for (a, b), value in share.items() if a < b and counts[a, b] > 1]
     pairs = [(classes.values[a], classes.values[b], value) for a, b, value in mutual if value >= MERGE_SHARE]
@@ -124,15 +96,14 @@ def audit(folds: int = 3, **options: Any) -> Audit:
     order = results["suspicion"].reindex(table.index).sort_values(ascending=False, kind="stable").index
     ranked = beside(table, dict(results.reindex(table.index).items())).loc[order]
 
-    merges = (
-        pd.DataFrame() if classes.multi_label else _merges(rows.labels, verdicts["suggested"].to_numpy(int), classes)
-    )
+    first = rows.texts.index.get_indexer(nearest[0])
+    merges = pd.DataFrame() if classes.multi_label else _merges(rows.labels, rows.labels[first], classes)
     lines = [
         *corpus.notes,
         f"{(results['suspicion'] > 0.75).sum():,} of {len(rows):,} labels are likely wrong (suspicion above 0.75).",
         f"{conflict.sum():,} rows share their text with a row of another label (the column `conflict`).",
         *(
-            f"Perhaps merge {a!r} and {b!r}: each loses {share:.0%} or more of its rows to the other."
+            f"Perhaps merge {a!r} and {b!r}: {share:.0%} or more of each lie nearest to a row of the other."
             for a, b, share in merges.to_numpy()[:20]
         ),
     ]
