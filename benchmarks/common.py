@@ -3,12 +3,10 @@
 import argparse
 import json
 import multiprocessing
-import os
 import resource
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
@@ -102,22 +100,14 @@ class Results:
         return pd.DataFrame(self.rows())
 
 
-def whole_process(*words: object, memory_cap: int | None = None) -> dict:
+def whole_process(*words: object, memory_cap: int = 0) -> dict:
     """The seconds and peak memory of `python WORDS`, start-up included."""
-
-    def cap() -> None:
-        if memory_cap:
-            resource.setrlimit(resource.RLIMIT_DATA, (memory_cap, memory_cap))
-
-    with tempfile.TemporaryFile("w+") as output:
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, words)], stdout=output, stderr=output, preexec_fn=cap)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            output.seek(0)
-            raise SystemExit(f"{words} failed:\n{output.read()[-3000:]}")
-    return {"seconds": seconds, "megabytes": usage.ru_maxrss / MAXRSS_A_MEGABYTE}
+    command = [sys.executable, Path(__file__).with_name("stopwatch.py"), memory_cap, *words]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{words} failed:\n{done.stderr[-3000:]}")
+    seconds, peak = map(float, done.stdout.split())
+    return {"seconds": seconds, "megabytes": peak / MAXRSS_A_MEGABYTE}
 
 
 def tiny_model() -> str:

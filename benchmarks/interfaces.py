@@ -61,7 +61,7 @@ def deployed(run, test, kind):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, "train", "predict", "deploy").parse_args()
+    options = arguments(__doc__, "train", "predict", "more", "deploy").parse_args()
     results, data, tiny = Results(options.results, "interfaces"), options.data, tiny_model()
 
     def race(case, names, model, file, number=0):
@@ -92,13 +92,14 @@ if __name__ == "__main__":
         race("5,000 classes, tiny model", pair, lambda: tiny, lambda: made_up(data, 100_000, 5000), lambda: 100)
         race("a million rows, tiny model", pair[:2], lambda: tiny, lambda: made_up(data, 1_000_000), lambda: 100)
     run = cache(lambda: stock_shaped(data))
+    using = ["pipeline", "predict"]
     if "predict" in options.parts:
         short = load(data, "banking77", "train")[:10_000]
-        using = ["pipeline", "predict"]
-        race("predict one text", using, run, rows("cr", 1), lambda: 1)
         race(
             "predict 10,000 short texts", using, run, lambda: saved(short), lambda: best_batch(run(), list(short.text))
         )
+    if "more" in options.parts:
+        race("predict one text", using, run, rows("cr", 1), lambda: 1)
         race("predict 400 long documents", using, run, rows("bbc_news", 400), lambda: 4)
         race(
             "embed 10,000 sentences",
