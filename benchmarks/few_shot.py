@@ -75,9 +75,9 @@ if __name__ == "__main__":
             measure("ours", ours, task, shots, seed)
             if seed == 0 or task in SMALL:
                 measure("setfit", peers.setfit, task, shots, seed)
-        for method, changes in ABLATIONS.items() if "ablation" in options.parts else []:
-            for task in SMALL if seed else SUITE:
-                measure(method, changed, task, SUITE[task], seed, changes)
+        for method, changes in ABLATIONS.items() if "ablation" in options.parts and seed == 0 else []:
+            for task, shots in SUITE.items():
+                measure(method, changed, task, shots, seed, changes)
         for task in SMALL if "names" in options.parts else []:
             for kind in ("true", "misleading", "meaningless"):
                 train = sample(options.data, task, 8, seed)[0]

@@ -1,4 +1,4 @@
 # Earlier batches' embeddings as more candidates, a sample of them each step.
 negatives: bank
-queue_size: 256
+queue_size: 1024
 queue_sample: 128

@@ -99,7 +99,7 @@ class Objective:
     )
     projection: bool | None = option(None, "a projection head, used in training only", auto=True)
     negatives: Literal["batch", "bank", "moco"] = option("batch", "the batch alone, a memory bank or a MoCo queue")
-    queue_size: int | None = option(None, "keys kept", "above 0", needs=("negatives", ["bank", "moco"], 256))
+    queue_size: int | None = option(None, "keys kept", "above 0", needs=("negatives", ["bank", "moco"], 1024))
     queue_sample: int | None = option(
         None, "draw this many of the kept keys each step", "above 0", needs=("negatives", ["bank", "moco"], None)
     )

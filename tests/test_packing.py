@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scl_finetune.model import kernels
+from scl_finetune.model.families import family_of
 from scl_finetune.model.features import features, why_padded
 from scl_finetune.model.layout import plan
+from scl_finetune.model.packing import traceable_pass
 
 TEXTS = tiny.demo().text.tolist()
 # Short texts that share rows, equal ones that get a block of their own, and one long one.
@@ -65,6 +67,12 @@ def test_outputs_and_every_gradient_equal_the_stock_model(family, attention, pai
         model.activation_checkpointing_enable(checkpointing)
     assert (why_padded(model, batch) is None) == (side == "right")
     tiny.assert_same(with_gradients(features, model, batch, pooling), expected)
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.PACKED if family != "modernbert"])
+def test_the_pass_for_export_equals_the_stock_model(family):
+    model, batch = tiny.model(family).eval(), encode(family, pairs=True)
+    torch.testing.assert_close(traceable_pass(family_of(model), batch), stock(model, batch, "cls"))
 
 
 @pytest.mark.parametrize("family", tiny.PACKED)

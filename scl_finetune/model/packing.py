@@ -11,7 +11,7 @@ from torch.nn import functional
 from ..options import Pooling
 from .families import Bert, Heads
 from .kernels import dropout, kernels
-from .layout import Block, Layout, plan, sizes
+from .layout import Block, Layout, additive, plan, sizes
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float) -> Tensor:
@@ -53,6 +53,24 @@ def _layer(
         context, hidden = context[read], hidden[read]
     with kernels(hidden.device):
         return family.after_attention(layer, context, hidden)
+
+
+def traceable_pass(family: Bert, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """For export, whose shapes cannot depend on the texts: padded, but with the last layer cut to [CLS] all the same."""
+    input_ids = batch["input_ids"]
+    rows, width = input_ids.shape
+    types = batch.get("token_type_ids", torch.zeros_like(input_ids))
+    hidden = family.embed(input_ids, types, family.positions(input_ids))
+    mask = additive(batch["attention_mask"][:, None, None] > 0, hidden.dtype)
+    if (bias := family.attention_bias("full_attention", width, hidden)) is not None:
+        mask = mask + bias
+    for layer in family.layers:
+        heads = family.before_attention(layer, hidden)
+        context = _attention(heads, family.config.num_attention_heads, [Block(rows, width, mixed=False)], [mask], 0.0)
+        if layer is family.layers[-1]:
+            context, hidden = context[:, :1], hidden[:, :1]
+        hidden = family.after_attention(layer, context, hidden)
+    return hidden[:, 0], family.head(hidden[:, 0])
 
 
 def packed_pass(

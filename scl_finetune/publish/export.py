@@ -19,7 +19,9 @@ from ..data.tasks import DEMO
 from ..data.tokenize import tokenize
 from ..errors import SCLError, first_line, log, require
 from ..inference import Predictor
+from ..model.families import ModernBert, family_of
 from ..model.features import features
+from ..model.packing import traceable_pass
 from ..options import Source
 from ..record import EXPORTS
 from ..storage import whole
@@ -36,19 +38,25 @@ class _Graph(torch.nn.Module):
         self.model, self.pooling = predictor.model, predictor.manifest.pooling
 
     def forward(self, batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        embedding, logits = features(self.model, batch, self.pooling, packing=False)
+        family = family_of(self.model)
+        if family and not isinstance(family, ModernBert) and self.pooling == "cls":
+            embedding, logits = traceable_pass(family, batch)
+        else:
+            embedding, logits = features(self.model, batch, self.pooling, packing=False)
         return logits, unit(embedding)
 
 
 @contextlib.contextmanager
 def _muted() -> Iterator[None]:
     """The exporter and the quantiser print pages of advice that is not for our users."""
+    handlers = logging.root.handlers[:]  # the quantiser adds one, which would take over our notes
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             yield
     finally:
         logging.disable(logging.NOTSET)
+        logging.root.handlers[:] = handlers
 
 
 def _trace(predictor: Predictor, texts: pd.DataFrame, path: Path) -> None:
