@@ -56,7 +56,7 @@ def _layer(
 
 
 def traceable_pass(family: Bert, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """For export, whose shapes cannot depend on the texts: padded, but with the last layer cut to [CLS] all the same."""
+    """For export, whose shapes cannot depend on the texts: padded, but with the last layer cut to [CLS]."""
     input_ids = batch["input_ids"]
     rows, width = input_ids.shape
     types = batch.get("token_type_ids", torch.zeros_like(input_ids))
