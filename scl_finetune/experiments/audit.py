@@ -16,6 +16,7 @@ from ..data.writer import beside
 from ..errors import SCLError, log, only_warnings
 from ..fitting import fit
 from ..inference import Predictor
+from ..options import Options
 from ..training.job import settled
 from .jury import Jury
 from .ledger import refuse_run_options
@@ -34,13 +35,12 @@ class Audit:
     summary: str
 
 
-def _out_of_fold(corpus: Corpus, given: dict[str, Any], count: int) -> pd.DataFrame:
-    rows, seed = corpus.train, given.get("seed", 0)
-    fold, verdicts = splits.folds(rows.strata, splits.units(rows.texts), count, seed), []
+def _out_of_fold(corpus: Corpus, given: dict[str, Any], asked: Options, count: int) -> pd.DataFrame:
+    rows, units = corpus.train, splits.units(corpus.train.texts)
+    fold, verdicts = splits.folds(rows.strata, units, count, asked.seed), []
     if len(np.unique(fold)) < count:
         raise SCLError(f"There are too few distinct texts or groups for {count} folds. Lower --folds.")
-    asked = settled(given)
-    jury = Jury(rows, Predictor(asked.model, asked.device, asked.precision, asked.trust_remote_code), asked.seed)
+    jury = Jury(rows, units, Predictor(asked.model, asked.device, asked.precision, asked.trust_remote_code), asked.seed)
     for number in range(count):
         log.info(f"Fold {number + 1} of {count}")
         known = rows.take(np.flatnonzero(fold != number))
@@ -75,7 +75,7 @@ def audit(folds: int = 3, **options: Any) -> Audit:
     corpus = labelled_train(table, asked)
     classes, rows = corpus.classes, corpus.train
     assert classes is not None
-    verdicts = _out_of_fold(corpus, given, folds)
+    verdicts = _out_of_fold(corpus, given, asked, folds)
 
     values = np.array(classes.values, dtype=object)
     labels = pd.Series(

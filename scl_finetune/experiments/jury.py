@@ -9,9 +9,9 @@ from scipy import sparse
 from scipy.special import expit, logsumexp
 
 from ..contrastive.pairs import unit
-from ..data import splits
 from ..data.corpus import Split
 from ..inference import Predictor
+from ..training.gradcache import joined
 from ..training.head import centre_sample
 
 # So that time grows in step with the data.
@@ -40,8 +40,8 @@ def _multi_label(logits: np.ndarray, votes: np.ndarray, labels: np.ndarray) -> t
 class Jury:
     """Nearness is judged by the trained and the untrained encoder together: the untrained one saw no wrong label."""
 
-    def __init__(self, rows: Split, untrained: Predictor, seed: int) -> None:
-        self.rows, self.units = rows, torch.tensor(splits.units(rows.texts))
+    def __init__(self, rows: Split, units: np.ndarray, untrained: Predictor, seed: int) -> None:
+        self.rows, self.units = rows, torch.tensor(units)
         self.untrained = torch.cat([unit(part.embedding).half() for part in untrained.features(rows.texts)])
         self.voters = centre_sample(rows.labels, rows.strata.max() + 1, seed, MOST_VOTERS)
 
@@ -51,7 +51,7 @@ class Jury:
         """Positions, joint embeddings and logits, a slice at a time."""
         for start in range(0, len(positions), 1024):
             some = positions[start : start + 1024]
-            embeddings, logits = map(torch.cat, zip(*model.features(self.rows.texts.iloc[some]), strict=True))
+            embeddings, logits = joined(list(model.features(self.rows.texts.iloc[some])))
             yield some, unit(torch.cat([unit(embeddings), self.untrained[some]], 1)), logits.numpy()
 
     def judge(self, model: Predictor, positions: np.ndarray) -> pd.DataFrame:
