@@ -85,9 +85,9 @@ if __name__ == "__main__":
             lambda: MINILM,
             lambda: saved(load(data, "cr", "train").groupby("label").head(8)),
         )
-        race("short texts, 100 steps", ["stock_trainer", *OURS], lambda: MINILM, rows("emotion", 16000), lambda: 100)
+        race("short texts, 100 steps", ["stock_trainer", *OURS], lambda: MINILM, rows("cola", 8000), lambda: 100)
         race("pairs, 20 steps", pair, lambda: MINILM, rows("qnli", 4000), lambda: 20)
-        race("long documents, 5 steps", pair, lambda: MINILM, rows("bbc_news", 500), lambda: 5)
+        race("long documents, 8 steps", pair, lambda: MINILM, rows("bbc_news", 1400), lambda: 8)
         race("Chinese, 10 steps", pair, lambda: MULTILINGUAL, rows("waimai_10k", 4000), lambda: 10)
         race("5,000 classes, tiny model", pair, lambda: tiny, lambda: made_up(data, 100_000, 5000), lambda: 100)
         race("a million rows, tiny model", pair[:2], lambda: tiny, lambda: made_up(data, 1_000_000), lambda: 100)

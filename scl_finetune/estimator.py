@@ -32,6 +32,8 @@ def _table(texts: Any) -> pd.DataFrame:
     values = np.asarray(texts if hasattr(texts, "__len__") else list(texts), dtype=object)
     if values.ndim not in (1, 2) or values.shape[1:] not in ((), (1,), (2,)):
         raise SCLError(f"X must be a list of texts or of (text, pair) rows, not of shape {values.shape}.")
+    if not len(values):
+        raise SCLError("X has no texts. Give at least one.")
     table = pd.DataFrame(values)
     return table.set_axis(["text", "pair"][: table.shape[1]], axis=1)
 

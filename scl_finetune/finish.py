@@ -12,7 +12,7 @@ from .metrics import Scorer
 from .model.surgery import last_linear
 from .training import calibration
 from .training.gradcache import joined
-from .training.head import centre_sample, class_means, final_head, head_inputs, set_head
+from .training.head import affordable_rows, centre_sample, class_means, final_head, head_inputs, set_head
 from .training.job import Job
 
 CALIBRATION_ROWS = 5000
@@ -39,11 +39,13 @@ def _settle_head(job: Job, sharpness: float | None) -> None:
     """Note the class centres, and put the head there if nothing trained it or the rows are few."""
     classes, labels = len(job.corpus.classes or []), job.rows.labels
     assert labels is not None
-    sample = centre_sample(labels, classes, job.options.seed, FINAL_CENTRE_ROWS)
+    few = len(job.corpus.train) <= FINAL_CENTRE_ROWS and labels.ndim == 1 and job.options.head == "centres"
+    sets_head = few or job.options.scl_lambda == 1
+    budget = FINAL_CENTRE_ROWS if sets_head else affordable_rows(FINAL_CENTRE_ROWS, job.rows.tokens)
+    sample = centre_sample(labels, classes, job.options.seed, budget)
     embeddings, inputs = head_inputs(job.model, job.rows.tokens, job.manifest.pooling, sample)
     job.manifest.arrays["centres"] = unit(class_means(unit(embeddings), labels[sample], classes)).numpy()
-    few = len(job.corpus.train) <= FINAL_CENTRE_ROWS and labels.ndim == 1 and job.options.head == "centres"
-    if job.options.scl_lambda == 1 or few:
+    if sets_head:
         set_head(job.model, *final_head(inputs, labels[sample], classes, job.class_shares()))
     if sharpness:
         some = slice(None, None, 1 + len(sample) // CALIBRATION_ROWS)

@@ -17,10 +17,11 @@ from .data.corpus import scored_pairs
 from .data.reader import describe, read_chunks, read_table
 from .data.tokenize import tokenize
 from .data.writer import beside
-from .errors import SCLError, listing, log, require
+from .errors import SCLError, listing, log
 from .manifest import Manifest
 from .model.batching import Forward, forward_of, run_batches, token_budget
 from .model.devices import autocast, pick_device, pick_precision
+from .model.exported import Exported
 from .model.features import Features
 from .model.load import Checkpoint, default_length
 from .options import Source, check_bound
@@ -32,19 +33,6 @@ MOST_LOGITS = 2**24
 class Decisions(NamedTuple):
     predicted: np.ndarray  # class numbers, or multi-hot rows
     confidence: np.ndarray  # of that class, or of each label
-
-
-def _onnx_forward(path: Path | None) -> Forward:
-    if path is None:
-        raise SCLError("The exported folder lacks model.onnx. Export it again.")
-    session = require("onnxruntime", "onnx").InferenceSession(path, providers=["CPUExecutionProvider"])
-    wanted = [spec.name for spec in session.get_inputs()]
-
-    def forward(batch: dict[str, torch.Tensor]) -> Features:
-        inputs = {name: batch.get(name, torch.zeros_like(batch["input_ids"])).numpy() for name in wanted}
-        return Features(*map(torch.from_numpy, session.run(["sentence_embedding", "logits"], inputs)))
-
-    return forward
 
 
 def typicality(embeddings: torch.Tensor, arrays: dict[str, np.ndarray]) -> np.ndarray:
@@ -64,8 +52,12 @@ class Predictor:
         checkpoint = Checkpoint(run, trust_remote_code)
         manifest, tokenizer = Manifest.load(checkpoint), checkpoint.tokenizer()
         if manifest and manifest.runtime == "onnx":
+            if (graph := checkpoint.file("model.onnx")) is None:
+                raise SCLError("The exported folder lacks model.onnx. Export it again.")
             self._adopt(None, tokenizer, manifest)
-            self.forward = _onnx_forward(checkpoint.file("model.onnx"))
+            exported = Exported(graph)
+            self.forward: Forward = exported
+            self.token_budget = exported.token_budget
             return
         model, has_head = checkpoint.classifier(checkpoint.config(), tokenizer.pad_token_id)
         if manifest is None:
@@ -90,7 +82,7 @@ class Predictor:
         self.device = torch.device("cpu") if model is None else model.device
         self.precision = pick_precision(precision, self.device.type)
         if model is not None:
-            self.forward = forward_of(model, manifest.pooling)
+            self.forward, self.token_budget = forward_of(model, manifest.pooling), token_budget(self.device)
 
     @property
     def classes(self) -> labelling.Classes:
@@ -106,7 +98,7 @@ class Predictor:
         for start in range(0, len(texts), rows):
             tokens = tokenize(self.tokenizer, texts.iloc[start : start + rows], self.manifest.max_length)
             with autocast(self.precision, self.device.type):
-                outputs = run_batches(self.forward, tokens, token_budget(self.device))
+                outputs = run_batches(self.forward, tokens, self.token_budget)
             yield outputs
 
     def probabilities(self, logits: torch.Tensor) -> np.ndarray:

@@ -58,12 +58,13 @@ def _announce(job: Job) -> None:
         job.tokenizer,
         min(job.manifest.max_length, options.crop or job.manifest.max_length),
     )
-    length = f"{options.max_steps:,} steps" if options.max_steps else f"{options.epochs:g} epochs"
+    count, unit = (options.max_steps, "step") if options.max_steps else (options.epochs, "epoch")
+    length = f"{count:,.9g} {unit}{'s' * (count != 1)}"
     head = f", {options.head} head, λ {options.scl_lambda:g}" if job.corpus.classes else ""
     log.info(
         f"Recipe ({options.recipe})\n  {options.model} on {options.device} in {options.precision}; "
         f"{options.pooling} pooling{head}, {options.loss}, τ {options.temperature:g}\n"
-        f"  {length} of {options.batch_size} rows at a learning rate of {options.learning_rate:g}"
+        f"  {length} in batches of {options.batch_size}, at a learning rate of {options.learning_rate:g}"
     )
 
 

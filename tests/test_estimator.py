@@ -60,3 +60,5 @@ def test_mistakes_are_refused(estimator):
         SCLClassifier(temperatur=0.1)
     with pytest.raises(SCLError, match="one label for each"):
         estimator.fit(TABLE.text, [0, 1])
+    with pytest.raises(SCLError, match="no texts"):
+        estimator.fit([], [])

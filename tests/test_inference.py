@@ -123,11 +123,12 @@ def test_the_saved_head_is_calibrated_and_rejects_at_the_stated_rate(run, train)
 @pytest.mark.parametrize("int8", [False, True])
 def test_an_export_predicts_as_the_run_does(run, int8, tmp_path):
     result = export(run.path, "exported", int8=int8)
-    exported, texts = Predictor("exported"), [*TEXTS[:50], "", " ".join(TEXTS)]
+    exported, texts = Predictor("exported"), [*TEXTS, "", " ".join(TEXTS)]
     assert exported.model is None and result["agreement"] > 0.9
     np.testing.assert_allclose(
         exported.predict_proba(texts), run.predictor().predict_proba(texts), atol=0.1 if int8 else 1e-4
     )
+    assert 1 in exported.forward.sessions, "the large batch did not go in pieces"
     assert (
         len(exported.predict(texts[:1], reject=0.1)) == 1
         and b"site-packages" not in Path("exported/model.onnx").read_bytes()

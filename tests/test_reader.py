@@ -12,7 +12,7 @@ import datasets
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from scl_finetune import SCLError
@@ -163,6 +163,8 @@ cell = st.text("ab ,;|\t\"\n'é好", min_size=1, max_size=12).map(str.strip).fil
     st.sampled_from(["utf-8-sig", "utf-16"]),
 )
 def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter, encoding):
+    # Such a cell, quoted, can equally be two rows of an unquoted TSV, which is the likelier file.
+    assume(delimiter != "\t" or not any({"\t", "\n"} <= set(text) for row in rows for text in row))
     content = delimited([("Text", "LABEL"), *rows], delimiter=delimiter).encode(encoding)
     assert (
         list(read(content, str(tmp_path_factory.mktemp("rows") / "a.csv")).itertuples(index=False, name=None)) == rows

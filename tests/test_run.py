@@ -265,10 +265,11 @@ def test_the_recipe_has_no_cliff():
     def chosen(rows):
         shape = recipe.Shape(rows, np.full(4, rows // 4), 0, False, False, "mean", True, 384, 6, 0.3)
         choices = recipe.for_schedule(shape, Options(head="centres"), {}, 1)
-        return np.array([choices[name] for name in ("max_steps", "learning_rate", "scl_lambda", "head_learning_rate")])
+        rates = [choices[name] for name in ("learning_rate", "scl_lambda", "head_learning_rate")]
+        return [choices["max_steps"] * choices["batch_size"], *rates]
 
-    steps = np.array([chosen(int(rows)) for rows in np.geomspace(24, 1e6, 300)])
-    assert abs(np.log(steps[1:] / steps[:-1])).max() < np.log(1.6)
+    by_rows = np.array([chosen(int(rows)) for rows in np.geomspace(8, 1e6, 400)])
+    assert abs(np.log(by_rows[1:] / by_rows[:-1])).max() < np.log(1.2)
 
 
 def test_a_run_with_no_validation_rows_is_reproduced_with_its_confidence(train):

@@ -148,12 +148,12 @@ def label_for(table: pd.DataFrame, trained: Columns) -> str | None:
 def texts(table: pd.DataFrame, columns: Columns) -> pd.DataFrame:
     """The columns text, and pair and negative where there are any, without outer spaces."""
     roles: dict[str, list[Any]] = {"text": columns.text or [], "pair": [columns.pair], "negative": [columns.negative]}
-    result = pd.DataFrame(index=table.index)
+    result = {}
     for role, sources in roles.items():
         if parts := [as_text(table[find(table, name, role)]).str.strip() for name in sources if name]:
             joined = parts[0].str.cat(parts[1:], sep=" ").str.strip() if parts[1:] else parts[0]
-            if (too_long := joined.str.len() > MAX_CELL).any():
-                row = int(too_long.to_numpy().argmax()) + 1
+            if (too_long := joined.str.len().to_numpy() > MAX_CELL).any():
+                row = int(too_long.argmax()) + 1
                 raise SCLError(f"{table.attrs['name']}, row {row}: the text is over 10 MB. Shorten it.")
-            result[role] = joined.str.replace("\r\n", "\n", regex=False)
-    return result
+            result[role] = joined.str.replace("\r\n", "\n", regex=False).array
+    return pd.DataFrame(result, table.index)

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO
 
 import chardet
 from fsspec.compression import compr
@@ -38,24 +38,10 @@ def opened(path: str | Path) -> Iterator[tuple[IO[bytes], str]]:
         yield stream, inner.suffix
 
 
-class _Rewound(io.RawIOBase):
-    """A stream with its start put back, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self.head, self.rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.head.read(len(buffer)) or self.rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
 def decoded(stream: IO[bytes], encoding: str | None) -> tuple[str, IO[str]]:
     """A sample from the start, and the whole text."""
-    head = stream.read(HEAD_BYTES)
+    buffered = io.BufferedReader(stream, HEAD_BYTES)  # type: ignore[type-var]
+    head = buffered.peek()  # a pipe cannot seek
     encoding = (
         encoding or chardet.detect(head, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=HEAD_BYTES)["encoding"]
     )
@@ -63,5 +49,5 @@ def decoded(stream: IO[bytes], encoding: str | None) -> tuple[str, IO[str]]:
         encoding = "utf-8"
     if encoding is None:
         raise UnicodeError("it is not text")
-    text = io.TextIOWrapper(io.BufferedReader(_Rewound(head, stream)), encoding, newline="")
+    text = io.TextIOWrapper(buffered, encoding, newline="")
     return head[: HEAD_BYTES // 4].decode(encoding, errors="ignore"), text

@@ -47,7 +47,3 @@ def forward_of(model: Any, pooling: Pooling, packing: bool = True) -> Forward:
         return features(model, {name: values.to(model.device) for name, values in batch.items()}, pooling, packing)
 
     return forward
-
-
-def encode(model: Any, tokens: Tokens, pooling: Pooling, rows: np.ndarray | None = None) -> Features:
-    return run_batches(forward_of(model, pooling), tokens, token_budget(model.device), rows)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 # Below this many multiplications, setting up a oneDNN call costs more than it saves.
 SMALL_PRODUCT = 2**22
+FEW_TOKENS = 32
 
 
 @cache
@@ -86,5 +87,7 @@ class _CpuKernels(TorchFunctionMode):
         return _ROUTES.get(func, func)(*args, **kwargs or {})
 
 
-def kernels(device: torch.device) -> AbstractContextManager:
-    return _CpuKernels() if device.type == "cpu" else nullcontext()
+def kernels(tokens: Tensor, training: bool) -> AbstractContextManager:
+    """`tokens` has a row for each. The routing costs a Python call an operator, so it is on only where it can gain."""
+    gains = training or (onednn_is_faster() and len(tokens) >= FEW_TOKENS)
+    return _CpuKernels() if tokens.is_cpu and gains else nullcontext()

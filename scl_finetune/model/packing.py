@@ -45,13 +45,13 @@ def _layer(
     family: Bert, layer: Any, layout: Layout, masks: list[Tensor | None], read: Tensor | None, hidden: Tensor
 ) -> Tensor:
     """One encoder layer. After attention, only the tokens in `read` go on."""
-    with kernels(hidden.device):
+    with kernels(hidden, layer.training):
         heads = family.before_attention(layer, hidden)
     p = family.attention_dropout(layer) if layer.training else 0.0
     context = _attention(heads, family.config.num_attention_heads, layout.blocks, masks, p)
     if read is not None:
         context, hidden = context[read], hidden[read]
-    with kernels(hidden.device):
+    with kernels(hidden, layer.training):
         return family.after_attention(layer, context, hidden)
 
 
@@ -83,7 +83,7 @@ def packed_pass(
     real = (torch.arange(input_ids.shape[1], device=input_ids.device) < counts[:, None]).flatten().nonzero()[:, 0]
     types = batch.get("token_type_ids", torch.zeros_like(input_ids))
     tokens = (layout.spread(part.flatten()[real])[None] for part in (input_ids, types, family.positions(input_ids)))
-    with kernels(input_ids.device):
+    with kernels(real, family.base.training):
         hidden = family.embed(*tokens)[0]
 
     masks = {

@@ -18,6 +18,7 @@ from .calibration import sharpness
 
 # A cosine of 1 with a class's centre gives this logit.
 LOGIT_SCALE = 10.0
+SHORT_TEXT_TOKENS = 32
 
 
 def head_inputs(model: Any, tokens: Tokens, pooling: Pooling, rows: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
@@ -47,6 +48,11 @@ def class_means(vectors: Tensor, targets: np.ndarray, classes: int) -> Tensor:
 def centre_sample(targets: np.ndarray, classes: int, seed: int, budget: int) -> np.ndarray:
     """All rows if they fit the budget, else each class's share of it, and at least four."""
     return per_class(strata(targets), budget if len(targets) <= budget else max(4, budget // classes), seed)
+
+
+def affordable_rows(short_texts: int, tokens: Tokens) -> int:
+    """How many of these texts cost as much to encode as so many short ones."""
+    return int(short_texts * min(1, SHORT_TEXT_TOKENS / tokens.lengths.mean()))
 
 
 def _prior(shares: np.ndarray, multi_label: bool) -> Tensor:

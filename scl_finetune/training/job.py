@@ -23,7 +23,7 @@ from ..model.surgery import last_linear, pool_in_model, remove_averaging, straig
 from ..options import Options, complete, flag
 from . import recipe
 from .augment import make_edit
-from .head import centre_head, centre_sample, head_inputs, set_head
+from .head import affordable_rows, centre_head, centre_sample, head_inputs, set_head
 from .label_examples import borne_out, description_examples, name_examples
 from .objective import class_weights
 from .rows import Rows
@@ -107,7 +107,8 @@ def _start_from_rows(job: Job) -> None:
         )
     if options.head != "centres" and not groups:
         return
-    sample = centre_sample(job.corpus.train.labels, len(classes), options.seed, CENTRE_ROWS)
+    budget = affordable_rows(CENTRE_ROWS, job.rows.tokens)
+    sample = centre_sample(job.corpus.train.labels, len(classes), options.seed, budget)
     embeddings, inputs = head_inputs(job.model, job.rows.tokens, pooling, sample)
     sampled = targets = job.corpus.train.labels[sample]
     for kind, examples in groups.items():
