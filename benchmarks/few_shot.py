@@ -85,7 +85,7 @@ if __name__ == "__main__":
                     names_used, train, seed, kind, task=task, seed=seed, names=kind
                 )
     for task in ("sst2", "ag_news") if "64" in options.parts else []:
-        measure("ours", ours, task, 64, 0)
+        measure("ours", changed, task, 64, 0, {})
         measure("plain CE", changed, task, 64, 0, PLAIN_CE)
         measure("setfit", peers.setfit, task, 64, 0)
     for task in ("banking77", "clinc150") if "mpnet" in options.parts else []:

@@ -88,7 +88,7 @@ if __name__ == "__main__":
         race("short texts, 100 steps", ["stock_trainer", *OURS], lambda: MINILM, rows("cola", 8000), lambda: 100)
         race("pairs, 20 steps", pair, lambda: MINILM, rows("qnli", 4000), lambda: 20)
         race("long documents, 8 steps", pair, lambda: MINILM, rows("bbc_news", 1400), lambda: 8)
-        race("Chinese, 10 steps", pair, lambda: MULTILINGUAL, rows("waimai_10k", 4000), lambda: 10)
+        race("Chinese, 10 steps", pair[:2], lambda: MULTILINGUAL, rows("waimai_10k", 4000), lambda: 10)
         race("5,000 classes, tiny model", pair, lambda: tiny, lambda: made_up(data, 100_000, 5000), lambda: 100)
         race("a million rows, tiny model", pair[:2], lambda: tiny, lambda: made_up(data, 1_000_000), lambda: 100)
     run = cache(lambda: stock_shaped(data))

@@ -1,5 +1,6 @@
 """Prediction, evaluation and embedding with a trained model, streamed in flat memory."""
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -128,6 +129,9 @@ class Predictor:
         label_column: str | None = None,
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         """Each chunk of the source, and its texts."""
+        is_wordy = isinstance(source, str) and source != "-" and not Path(source).suffix[1:].isalnum()
+        if is_wordy and not os.path.exists(source):
+            raise SCLError(f"There is no file {listing([source])}. If that is a text, put it in a list.")
         trained = self.manifest.columns
         named = Columns([text_column] if isinstance(text_column, str) else text_column, pair_column, label=label_column)
         columns = None
@@ -158,8 +162,9 @@ class Predictor:
             return table.infer_objects()
         scores = typicality(outputs.embedding, self.manifest.arrays)
         rejected = scores < np.quantile(self.manifest.arrays["typicality"], reject, method="weibull")
-        prediction = table["prediction"].astype(object).where(~rejected, None)
-        return table.assign(prediction=prediction, rejected=rejected, typicality=scores.astype(float).round(6))
+        predictions = table.filter(like="prediction").astype(object)
+        predictions.loc[rejected] = None
+        return table.assign(**predictions, rejected=rejected, typicality=scores.astype(float).round(6))
 
     def predict_chunks(
         self, source: Source, top_k: int = 1, reject: float | None = None, **reading: Any
@@ -172,10 +177,14 @@ class Predictor:
                 "--reject sets its rate on held-out rows, and this model had none. "
                 "Train it with --validation FILE or --validation-share 0.2."
             )
+        empty = 0
         for table, texts in self.tables(source, **reading):
+            empty += np.count_nonzero(texts["text"].to_numpy() == "")
             parts = [self._results(outputs, top_k, reject) for outputs in self.features(texts)]
             results = pd.concat(parts or [self._results(nothing, top_k, None)]).set_axis(table.index)
             yield beside(table, dict(results.items()))
+        if empty:
+            log.warning(f"Rows with no text: {empty:,}. Their predictions mean nothing.")
 
     def predict(self, source: Source, top_k: int = 1, reject: float | None = None, **reading: Any) -> pd.DataFrame:
         """The source's columns with `prediction` and `confidence`. `reject` is the share of in-scope texts to lose."""
@@ -222,7 +231,7 @@ class Predictor:
             column = (
                 label_column or roles.label_for(table, self.manifest.columns) or self.manifest.columns.label or "label"
             )
-            labels = labelling.parse(table[roles.find(table, column, "label")], self.classes.multi_label)
+            labels = self.classes.parse(table[roles.find(table, column, "label")])
             keep = np.flatnonzero(
                 np.array([label is not None for label in labels], dtype=bool) & ~roles.lacks_text(texts)
             )

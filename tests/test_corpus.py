@@ -36,6 +36,13 @@ def test_columns_are_inferred_by_name_or_by_content():
     assert corpus(DEMO.assign(hypothesis=TEXTS[::-1]).rename(columns={"text": "premise"})).columns.pair == "hypothesis"
 
 
+def test_a_short_subject_joins_the_text_unless_it_is_the_label_or_the_text_is_named():
+    table = pd.DataFrame({"Subject": "Help", "Body": ["", *TEXTS[1:]], "Category": DEMO.label})
+    assert corpus(table, validation_share=0).train.texts["text"][:2].tolist() == ["Help", f"Help {TEXTS[1]}"]
+    assert corpus(table, text_column=["body"]).columns.text == ["Body"]
+    assert corpus(pd.DataFrame({"subject": DEMO.label, "body": TEXTS})).columns.text == ["body"]
+
+
 def test_two_likely_texts_are_asked_about_and_can_be_joined():
     table = pd.DataFrame({"subject": TEXTS, "body": TEXTS[::-1], "label": DEMO.label})
     with pytest.raises(SCLError, match=r"(?s)could be 'subject', 'body'.*--text-column.*label: "):

@@ -67,6 +67,15 @@ def test_the_trainer_pushes_the_same_way_during_and_after_training(hub, encoder,
     assert Predictor("me/notebook").predict_proba(TEXTS[:16]).argmax(1).tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("pairs", [False, True])
+def test_the_trainers_card_shows_the_input_that_the_model_takes(hub, pairs):
+    rows = [tiny.tokenizer()(*TEXTS[at : at + 1 + pairs]) | {"label": 0} for at in range(4)]
+    trainer = tiny.trainer("out", tiny.model(), rows)
+    trainer.push_to_hub(dataset="glue")
+    card = hub.repos["me/out"].files["README.md"].decode()
+    assert ("text_pair" in card) == pairs and "on `glue`" in card
+
+
 def test_a_failed_push_during_training_is_loud_and_a_diverged_run_pushes_nothing(hub, caplog):
     hub.fault = 500
     settings = {"push_to_hub": True, "save_strategy": "epoch", "num_train_epochs": 1}

@@ -1,7 +1,9 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
+import datasets
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -94,6 +96,23 @@ def test_evaluate_equals_scikit_learn(command, run):
         run.predictor().predict({"words": TEXTS})
 
 
+def test_a_model_with_unnamed_classes_is_scored_on_numbers_or_class_labels(run):
+    shutil.copytree(run.path, "stock", ignore=shutil.ignore_patterns("scl.*"))
+    config = json.loads(Path("stock/config.json").read_text())
+    names = list(config["id2label"].values())
+    unnamed = {"id2label": {at: f"LABEL_{at}" for at in range(len(names))}, "label2id": None}
+    Path("stock/config.json").write_text(json.dumps(config | unnamed))
+    numbered = DEMO.assign(label=DEMO.label.map(names.index))
+    rows = datasets.Dataset.from_pandas(numbered).cast_column("label", datasets.ClassLabel(names=names))
+    assert Predictor("stock").evaluate(numbered) == Predictor("stock").evaluate(rows) == run.predictor().evaluate(DEMO)
+
+
+def test_empty_texts_are_counted_and_a_bare_text_is_explained(run, caplog):
+    assert len(run.predictor().predict(["", "hello", " "])) == 3 and "no text: 2" in caplog.text
+    with pytest.raises(SCLError, match="put it in a list"):
+        run.predictor().embed("I want my money back.")
+
+
 def test_calibration_error_by_hand():
     assert calibration_error(np.array([0.9, 0.9, 0.9, 0.5]), np.array([1, 1, 0, 1])) == pytest.approx(
         0.75 * (0.9 - 2 / 3) + 0.25 * 0.5
@@ -105,6 +124,9 @@ def test_the_true_temperature_and_thresholds_are_recovered():
     logits = 2 * torch.randn(8000, 5)
     labels = torch.multinomial(logits.softmax(1), 1)[:, 0].numpy()
     assert calibration.logit_scale(3 * logits, labels) == pytest.approx(1 / 3, rel=0.05)
+    wide = 3 * torch.randn(3000, 3000)
+    drawn = torch.multinomial(wide.softmax(1), 1)[:, 0].numpy()
+    assert calibration.logit_scale(3 * wide, drawn) == pytest.approx(1 / 3, rel=0.05)
     probabilities = logits.sigmoid().numpy()[:, :2]
     assert calibration.thresholds(probabilities, probabilities > [0.2, 0.7]) == pytest.approx([0.2, 0.7], abs=0.01)
 
@@ -114,8 +136,9 @@ def test_the_saved_head_is_calibrated_and_rejects_at_the_stated_rate(run, train)
     assert calibration.logit_scale(next(predictor.features(held.texts)).logits, held.labels) == pytest.approx(
         1, abs=0.01
     )
-    result = predictor.predict(held.texts, reject=0.25)
-    assert result.rejected.sum() == 16 and result.prediction.isna().equals(result.rejected)
+    result = predictor.predict(held.texts, top_k=2, reject=0.25)
+    assert result.rejected.sum() == 16
+    assert result.prediction.isna().equals(result.rejected) and result.prediction_2.isna().equals(result.rejected)
     with pytest.raises(SCLError, match="--validation"):
         train(train=tiny.demo(rows=3)).predictor().predict(TEXTS, reject=0.1)
 

@@ -115,6 +115,15 @@ def test_a_text_does_not_depend_on_its_neighbours(family, rows, pooling):
     tiny.assert_same([part[:1] for part in together], list(alone))
 
 
+@pytest.mark.parametrize("family", tiny.PACKED)
+def test_long_texts_of_one_length_go_in_several_blocks_with_the_same_gradients(family):
+    torch.manual_seed(0)
+    rows = [torch.randint(5, 200, (length,)).tolist() for length in [120] * 6 + [7, 3]]
+    assert [block.rows for block in plan(list(map(len, rows)), torch.device("cpu")).blocks[:2]] == [4, 2]
+    model, batch = tiny.model(family).train(), dict(tiny.tokenizer().pad({"input_ids": rows}, return_tensors="pt"))
+    tiny.assert_same(with_gradients(features, model, batch, "cls"), with_gradients(stock, model, batch, "cls"))
+
+
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=70))
 def test_layout_gives_each_token_its_own_slot_within_one_row(lengths):
     layout = plan(lengths, torch.device("cpu"))

@@ -111,6 +111,12 @@ def infer_label(table: pd.DataFrame, given: Columns) -> Columns:
     raise _refusal(table, f"the label could be {listing(likely)}", "Name it with --label-column")
 
 
+def with_heading(table: pd.DataFrame, columns: Columns) -> Columns:
+    """A subject or title is too short to pass for prose, but it is part of the text."""
+    headings = [] if columns.pair else _known(table, names.HEADING, columns.named())
+    return replace(columns, text=[*headings[:1], *(columns.text or [])])
+
+
 def match(table: pd.DataFrame, trained: Columns) -> Columns:
     """The columns of a later file: the training file's names where it has them, else the usual names."""
     if trained.text and all(lookup(table, name) for name in [*trained.text, *filter(None, [trained.pair])]):
@@ -123,7 +129,7 @@ def match(table: pd.DataFrame, trained: Columns) -> Columns:
         return replace(trained, text=found[0][:1], pair=found[0][1] if trained.pair else None)
     wanted = listing([*(trained.text or ["text"]), *filter(None, [trained.pair])])
     flags = "--text-column and --pair-column" if trained.pair else "--text-column"
-    raise _refusal(table, f"the model reads {wanted}, which is not all there", f"Name the columns with {flags}")
+    raise _refusal(table, f"it does not have what the model reads, {wanted}", f"Name the columns with {flags}")
 
 
 def for_model(table: pd.DataFrame, trained: Columns, named: Columns) -> Columns:

@@ -103,7 +103,9 @@ def _labelled(
 
 def labelled_train(table: pd.DataFrame, options: Options) -> Corpus:
     """Every usable row of the table, as the train split."""
-    columns = roles.infer_label(table, roles.infer_texts(table, _resolved(table, given_columns(options))))
+    given = _resolved(table, given_columns(options))
+    columns = roles.infer_label(table, roles.infer_texts(table, given))
+    columns = columns if given.text else roles.with_heading(table, columns)
     if columns.negative:
         raise SCLError("--negative-column has an effect only with --mode simcse. Add that, or leave it out.")
     cells, notes = table[columns.label], list[str]()

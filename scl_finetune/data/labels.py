@@ -103,6 +103,14 @@ class Classes:
     def __len__(self) -> int:
         return len(self.values)
 
+    def parse(self, cells: pd.Series) -> list[Any]:
+        """A model trained with no id2label calls its classes LABEL_0 and so on. Numbers and ClassLabels mean those."""
+        if self.multi_label or not all(value == f"LABEL_{number}" for number, value in enumerate(self.values)):
+            return parse(cells, self.multi_label)
+        if isinstance(cells.dtype, pd.CategoricalDtype) and cells.cat.ordered:
+            cells = cells.cat.codes.where(cells.notna())
+        return [f"LABEL_{key(label)}" if key(label).isdigit() else label for label in parse(cells, False)]
+
     def encode(self, labels: list[Any]) -> tuple[np.ndarray, list[Label]]:
         """Class numbers or multi-hot rows, and the labels that are no class. Those get the number -1."""
         numbers = {key(value, self.exact): number for number, value in enumerate(self.values)}

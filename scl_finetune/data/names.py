@@ -6,6 +6,7 @@ TEXT = (
     *("text", "sentence", "review", "message", "content", "body", "subject", "title", "comment", "utterance"),
     *("query", "question", "tweet", "description", "document", "summary", "feedback", "anchor"),
 )
+HEADING = ("subject", "title", "headline")
 LABEL = ("label", "labels", "category", "class", "intent", "target", "topic", "sentiment", "tag", "tags", "label_text")
 SCORE = ("score", "similarity", "label")
 PAIRS = (

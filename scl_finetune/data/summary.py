@@ -48,14 +48,14 @@ def _is_covered(texts: list[str], tokenizer: Any) -> bool:
 
 
 def summarise(corpus: Corpus, tokens: Tokens, tokenizer: Any, max_length: int) -> None:
-    lengths = tokens.lengths
+    lengths, truncated = tokens.lengths, (tokens.lengths >= max_length).mean()
     lines = [
         f"columns: {corpus.columns}",
         "rows: " + ", ".join(f"{len(split):,} {name}" for name, split in corpus.splits.items()),
         *_class_lines(corpus),
         *corpus.notes,
         *_copies(corpus),
-        f"tokens: median {np.median(lengths):.0f}; {(lengths >= max_length).mean():.1%} truncated at {max_length}",
+        f"training tokens: median {np.median(lengths):.0f}; {truncated:.1%} truncated at {max_length}",
     ]
     log.info("Data\n  " + "\n  ".join(lines))
     texts = corpus.train.texts["text"]

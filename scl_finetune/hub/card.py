@@ -46,7 +46,7 @@ def _usage(repository: str, facts: Facts, is_encoder: bool) -> list[str]:
     return [
         "from transformers import pipeline\n",
         f'classify = pipeline("text-classification", "{repository}", truncation=True)',
-        f"print(classify({example}, top_k=3))",
+        f"print(classify({example}, top_k={min(3, len(facts.labels))}))",
     ]
 
 
@@ -65,10 +65,11 @@ def model_card(repository: str, facts: Facts) -> str:
         datasets=given.get("dataset_tags"),
     )
     kind = "A text encoder" if is_encoder else "A text classifier"
+    data = f" on {_code(given['dataset'])}" if "dataset" in given else ""
     lines = [
         f"---\n{metadata.to_yaml()}\n---\n",
         f"# {_code(repository)}\n",
-        f"{kind}, fine-tuned from {_code(base) if base else 'a local model'} with scl-finetune.\n",
+        f"{kind}, fine-tuned from {_code(base) if base else 'a local model'}{data} with scl-finetune.\n",
         "## Use\n\n```python",
         *_usage(repository, facts, is_encoder),
         "```",
@@ -77,7 +78,8 @@ def model_card(repository: str, facts: Facts) -> str:
         more = [f"- and {len(facts.labels) - SHOWN_LABELS:,} more, in config.json"] * (len(facts.labels) > SHOWN_LABELS)
         lines += ["\n## Labels\n", *(f"- {_code(label)}" for label in facts.labels[:SHOWN_LABELS]), *more]
     for split, scores in facts.scores.items():
-        numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
+        # The loss holds a contrastive term that grows with the batch, so readers could compare it with nothing.
+        numbers = {name: value for name, value in scores.items() if isinstance(value, int | float) and name != "loss"}
         lines += [
             f"\n## Scores on the {split} rows\n",
             *(f"- {_code(name)}: {round(value, 4)}" for name, value in numbers.items()),

@@ -19,7 +19,7 @@ class Exported:
     def __init__(self, path: Path) -> None:
         self.runtime, self.path = require("onnxruntime", "onnx"), path
         self.threads = torch.get_num_threads()
-        self.token_budget = 4 * PIECE_TOKENS * self.threads
+        self.token_budget = 16 * PIECE_TOKENS * self.threads
         self.sessions: dict[int, Any] = {}
 
     def _session(self, threads: int) -> Any:
@@ -38,7 +38,9 @@ class Exported:
         inputs = {spec.name: batch.get(spec.name, zeros).numpy() for spec in session.get_inputs()}
 
         def run(some: slice) -> list[np.ndarray]:
-            return session.run(["sentence_embedding", "logits"], {name: ids[some] for name, ids in inputs.items()})
+            longest = inputs["attention_mask"][some].sum(1).max()
+            piece = {name: ids[some, :longest] for name, ids in inputs.items()}
+            return session.run(["sentence_embedding", "logits"], piece)
 
         if not in_pieces:
             return Features(*map(torch.from_numpy, run(slice(None))))

@@ -15,6 +15,8 @@ from torch import Tensor
 OWN_BLOCK_TOKENS = 128
 # Attention over a row this wide costs about as much as the rest of the layer.
 COSTLY_WIDTH = 600
+# On a CPU a block holds about this many scores a head, so that they stay in the cache.
+CPU_BLOCK_SCORES = 2**16
 
 
 class Block(NamedTuple):
@@ -75,7 +77,8 @@ def plan(lengths: list[int], device: torch.device) -> Layout:
     blocks, starts, rest, used = [], [0] * len(lengths), [], 0
     for length, texts in sorted(by_length.items(), reverse=True):
         if len(by_length) == 1 or (device.type == "cpu" and length * len(texts) >= OWN_BLOCK_TOKENS):
-            blocks.append(Block(len(texts), length, mixed=False))
+            most = max(1, CPU_BLOCK_SCORES // length**2) if device.type == "cpu" else len(texts)
+            blocks += [Block(min(most, len(texts) - at), length, mixed=False) for at in range(0, len(texts), most)]
             for text in texts:
                 starts[text], used = used, used + length
         else:

@@ -24,12 +24,18 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: f
     return dropout((scores if mask is None else scores.add_(mask)).softmax(-1), p) @ value
 
 
-def _attention(heads: Heads, count: int, blocks: list[Block], masks: list[Tensor | None], p: float) -> Tensor:
+def _attention(
+    heads: Heads, count: int, blocks: list[Block], masks: list[Tensor | None], p: float, first_only: bool
+) -> Tensor:
+    """With `first_only`, only each text's first token need get its own context."""
     parts = [part.split(sizes(blocks)) if len(blocks) > 1 else [part] for part in heads]
     contexts = []
     for block, mask, *flat in zip(blocks, masks, *parts, strict=True):
         query, key, value = (part.reshape(block.rows, block.width, count, -1).transpose(1, 2) for part in flat)
-        contexts.append(_attend(query, key, value, mask, p).transpose(1, 2).reshape(flat[0].shape))
+        if first_only and not block.mixed:
+            query, mask = query[:, :, :1], None if mask is None else mask[..., :1, :]
+        context = _attend(query, key, value, mask, p).expand_as(value)
+        contexts.append(context.transpose(1, 2).reshape(flat[0].shape))
     return torch.cat(contexts) if len(contexts) > 1 else contexts[0]
 
 
@@ -48,7 +54,7 @@ def _layer(
     with kernels(hidden, layer.training):
         heads = family.before_attention(layer, hidden)
     p = family.attention_dropout(layer) if layer.training else 0.0
-    context = _attention(heads, family.config.num_attention_heads, layout.blocks, masks, p)
+    context = _attention(heads, family.config.num_attention_heads, layout.blocks, masks, p, read is not None)
     if read is not None:
         context, hidden = context[read], hidden[read]
     with kernels(hidden, layer.training):
@@ -64,10 +70,11 @@ def traceable_pass(family: Bert, batch: Mapping[str, Tensor]) -> tuple[Tensor, T
     mask = additive(batch["attention_mask"][:, None, None] > 0, hidden.dtype)
     if (bias := family.attention_bias("full_attention", width, hidden)) is not None:
         mask = mask + bias
+    blocks = [Block(rows, width, mixed=False)]
     for layer in family.layers:
-        heads = family.before_attention(layer, hidden)
-        context = _attention(heads, family.config.num_attention_heads, [Block(rows, width, mixed=False)], [mask], 0.0)
-        if layer is family.layers[-1]:
+        heads, is_last = family.before_attention(layer, hidden), layer is family.layers[-1]
+        context = _attention(heads, family.config.num_attention_heads, blocks, [mask], 0.0, is_last)
+        if is_last:
             context, hidden = context[:, :1], hidden[:, :1]
         hidden = family.after_attention(layer, context, hidden)
     return hidden[:, 0], family.head(hidden[:, 0])

@@ -10,11 +10,15 @@ from torch.nn import functional
 ROWS_FOR_OWN_THRESHOLD = 30
 # The usual sharpness counts for this many trial rows. Its formula was fitted on few-shot runs of MiniLM.
 PRIOR_ROWS = 10
+# With thousands of classes, one temperature is found as well from fewer rows.
+MOST_LOGITS, LEAST_ROWS = 2**22, 500
 
 
 def logit_scale(logits: Tensor, targets: np.ndarray) -> float:
     """The factor, 1 / temperature, with the best likelihood. Smoothing keeps it finite when every row is right."""
-    labels, smoothing = torch.from_numpy(targets), 1 / (len(targets) + 2)
+    stride = 1 + min(logits.numel() // MOST_LOGITS, len(logits) // LEAST_ROWS) * (targets.ndim == 1)
+    logits, labels = logits[::stride], torch.from_numpy(targets[::stride])
+    smoothing = 1 / (len(labels) + 2)
 
     def loss(log_scale: float) -> float:
         scaled = logits * np.exp(log_scale)

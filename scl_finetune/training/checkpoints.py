@@ -18,6 +18,7 @@ from ..model.load import save_pretrained
 from ..record import checkpoints
 from ..storage import flush, remove, writing
 from .monitor import diverged
+from .rows import holds_pairs
 
 EXTRA_STATE = "contrastive.safetensors"
 
@@ -145,7 +146,8 @@ class SafeTrainer(Trainer):
             list(config.id2label.values()),
             self.card_settings(),
             {"validation": scores} if scores else {},
-            metadata=metadata,
+            holds_pairs(self.train_dataset, self.any_tokenizer),
+            metadata,
         )
         return upload(
             Path(folder),

@@ -115,7 +115,8 @@ def _start_from_rows(job: Job) -> None:
         numbers, texts = np.array([number for number, _ in examples]), pd.Series([text for _, text in examples])
         vectors, own_inputs = head_inputs(job.model, tokenize(job.tokenizer, texts, job.manifest.max_length), pooling)
         keep = borne_out(vectors, numbers, embeddings, sampled)
-        job.corpus.notes.append(f"label {kind}: {keep.sum():,} of {len(keep):,} fit the rows and train as examples")
+        kept, offered = len(set(numbers[keep])), len(set(numbers))
+        job.corpus.notes.append(f"label {kind}: those of {kept:,} of {offered:,} classes fit the rows, and train too")
         if keep.any():
             labels = np.eye(len(classes), dtype=np.uint8)[numbers[keep]] if classes.multi_label else numbers[keep]
             tokens = Tokens.join([job.rows.tokens, tokenize(job.tokenizer, texts[keep], job.manifest.max_length)])

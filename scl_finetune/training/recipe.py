@@ -106,7 +106,8 @@ def _supervised(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
     if shape.multi_label:  # BCE is a mean over the labels, and shrinks beside the contrastive term as they grow
         weight /= weight + (1 - weight) * len(shape.class_sizes) / 2
     batch_size = math.ceil(shape.rows / math.ceil(shape.rows / 32))  # so that no last batch is tiny
-    seen = max(30 * min(shape.rows, 28), 70 * shape.rows**0.6, shape.rows)
+    full_batch = max(batch_size, min(shape.rows, 28))  # 33 rows make two batches, and must not halve the run
+    seen = max(30 * full_batch, 70 * shape.rows**0.6, shape.rows)
     rate = 1e-4 * (1 + _ramp(shape.rows, 80, 400)) * min(1, math.sqrt(32_000 / seen)) * _rate_scale(shape, options)
     chosen = {
         "scl_lambda": _rounded(weight),

@@ -87,7 +87,7 @@ class Step:
         reason = why_padded(self.encoder.model, inputs) if self.objective.packing else "packing is off"
         if reason not in self.paths_logged and self.accelerator.is_main_process:
             log.info(
-                f"Using the stock, padded path: {reason}." if reason else "Using the packed path, with no padding."
+                f"Using the stock, padded path: {reason}." if reason else "Using the packed path, which skips padding."
             )
         self.paths_logged.add(reason)
 
