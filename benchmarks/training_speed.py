@@ -36,12 +36,16 @@ class Clock(transformers.TrainerCallback):
 
 
 def rows_of(data, model_name, task, batch, steps, grouped):
-    """Batches spread evenly over one sorted group, so that length grouping works as well as in a long run."""
+    """Spread evenly over one group sorted by length, so that a few steps are padded as a long run's are.
+
+    Length grouping takes whole batches of it. The others take single rows, or they would miss the longest texts.
+    """
     tokenizer, frame = transformers.AutoTokenizer.from_pretrained(model_name), load(data, task, "train")
     classes = sorted(set(frame.label))
     rows = tokenized(frame.sample(GROUPED_BATCHES * batch, random_state=0), tokenizer, classes)
-    by_length = np.argsort([-len(ids) for ids in rows["input_ids"]]).reshape(GROUPED_BATCHES, batch)
-    timed = by_length[((np.arange(steps) + 0.5) * GROUPED_BATCHES / steps).astype(int)].ravel()
+    units = np.argsort([-len(ids) for ids in rows["input_ids"]]).reshape(-1, batch if grouped else 1)
+    count = steps if grouped else steps * batch
+    timed = units[((np.arange(count) + 0.5) * len(units) / count).astype(int)].ravel()
     order = timed if grouped else np.random.default_rng(0).permutation(timed)
     return tokenizer, rows.select([*range(WARM_UP * batch), *order]), len(classes)
 

@@ -1,7 +1,9 @@
+import datasets
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scl_finetune.training.rows import labels_of
 from scl_finetune.training.sampler import ClassAwareSampler, chance_of_positive
 
 
@@ -44,3 +46,10 @@ def test_epochs_differ():
     first = list(sampler)
     sampler.set_epoch(1)
     assert list(sampler) != first
+
+
+def test_labels_are_read_in_the_order_of_a_shuffled_and_split_data_set():
+    for labels in (np.arange(40) % 7, np.eye(40, 5)):
+        whole = datasets.Dataset.from_dict({"text": ["a"] * 40, "labels": labels})
+        for rows in (whole, whole.select(range(5, 30)), whole.shuffle(0).train_test_split(9, seed=0)["train"]):
+            assert labels_of(rows).tolist() == [row["labels"] for row in rows]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 
 from ..data.tokenize import Tokens
 from .views import EXTRA_TEXTS, TEXTS_A_ROW
@@ -57,8 +58,11 @@ def labels_of(dataset: Any) -> np.ndarray | None:
     column = next((name for name in ("labels", "label") if hasattr(first, "keys") and name in first), None)
     if column is None:
         return None
-    if hasattr(dataset, "format") and dataset.format["type"] != "custom":
-        labels = dataset.with_format("numpy", columns=[column])[:][column]
+    if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
+        # Dataset's own indexing follows a shuffle or a split row by row, thirty times slower.
+        cells = dataset.data.table.select([column])
+        cells = cells if dataset._indices is None else cells.take(dataset._indices.column(0))
+        labels = Dataset(cells).with_format("numpy")[:][column]
     else:
         labels = np.array([np.asarray(dataset[row][column]) for row in range(len(dataset))])
     if labels.dtype.kind not in "biuf":
