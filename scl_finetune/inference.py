@@ -179,7 +179,7 @@ class Predictor:
             )
         empty = 0
         for table, texts in self.tables(source, **reading):
-            empty += np.count_nonzero(texts["text"].to_numpy() == "")
+            empty += int(np.count_nonzero(texts["text"].to_numpy() == ""))
             parts = [self._results(outputs, top_k, reject) for outputs in self.features(texts)]
             results = pd.concat(parts or [self._results(nothing, top_k, None)]).set_axis(table.index)
             yield beside(table, dict(results.items()))

@@ -43,9 +43,9 @@ def texts_a_row(dataset: Any) -> int:
 
 def holds_pairs(dataset: Any, tokenizer: Any) -> bool:
     """Whether the first row has a separator in it, besides the one that ends it."""
-    first = {} if dataset is None or isinstance(dataset, Rows) else next(iter(dataset), {})
+    first: Any = {} if dataset is None or isinstance(dataset, Rows) else next(iter(dataset), {})
     ids = np.asarray(first.get("input_ids", []) if hasattr(first, "get") else [])
-    return np.count_nonzero(ids == getattr(tokenizer, "sep_token_id", None)) > 1
+    return int(np.count_nonzero(ids == getattr(tokenizer, "sep_token_id", None))) > 1
 
 
 def labels_of(dataset: Any) -> np.ndarray | None:
