@@ -13,5 +13,5 @@ if __name__ == "__main__":
     print(
         result.summary,
         "\nMean of the best 3 of 10:",
-        {side: round(scores.nlargest(3).mean(), 4) for side, scores in result.scores.items()},
+        {side: round(float(scores.nlargest(3).mean()), 4) for side, scores in result.scores.items()},
     )
