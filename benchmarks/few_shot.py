@@ -16,7 +16,14 @@ MPNET = "sentence-transformers/paraphrase-mpnet-base-v2"
 # The recipe was chosen on spare training rows of the first four.
 SUITE = {"sst2": 8, "emotion": 8, "trec": 8, "banking77": 5, "cr": 8, "sst5": 8, "ag_news": 8, "clinc150": 5}
 SMALL = [task for task, shots in SUITE.items() if shots == 8]
-PLAIN_CE = {"scl_lambda": 0, "head": "random", "label_examples": False, "pooling": "cls", "head_learning_rate": 3e-3}
+PLAIN_CE = {
+    "scl_lambda": 0,
+    "head": "random",
+    "label_examples": False,
+    "pooling": "cls",
+    "dropout": True,
+    "head_learning_rate": 3e-3,
+}
 ABLATIONS = {
     "λ = 0": {"scl_lambda": 0},
     "no label names": {"label_examples": False},

@@ -8,7 +8,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from scl_finetune import Predictor, audit
 
 
-def flip(labels, embeddings, noise, seed=0):
+def flip(labels, embeddings, noise, seed):
     random, classes = np.random.default_rng(seed), labels.max() + 1
     flipped = random.permutation(len(labels)) < len(labels) // 10
     centres = np.array([embeddings[labels == at].mean(0) for at in range(classes)])
@@ -41,11 +41,13 @@ def ours(table, flipped):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__).parse_args()
+    parser = arguments(__doc__, "random", "similar")
+    parser.add_argument("--seed", type=int, default=0, help="of the flips")
+    options = parser.parse_args()
     results, table = Results(options.results, "label_audit"), load(options.data, "banking77", "train")
     (names, true), embeddings = np.unique(table.label, return_inverse=True), Predictor(MINILM).embed(table)
-    for noise in ("random", "similar"):
-        labels, flipped = flip(true, embeddings, noise)
-        results.measure(logistic, embeddings, labels, flipped, noise=noise, method="logistic regression")
-        results.measure(ours, table.assign(label=names[labels]), flipped, noise=noise, method="audit")
+    for noise in options.parts:
+        (labels, flipped), key = flip(true, embeddings, noise, options.seed), {"noise": noise, "seed": options.seed}
+        results.measure(logistic, embeddings, labels, flipped, **key, method="logistic regression")
+        results.measure(ours, table.assign(label=names[labels]), flipped, **key, method="audit")
     print(results.frame().to_string())

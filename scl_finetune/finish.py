@@ -9,14 +9,14 @@ from .contrastive.pairs import unit
 from .data.corpus import Split
 from .inference import Decisions, Predictor, typicality
 from .metrics import Scorer
+from .model.batching import joined
 from .model.surgery import last_linear
 from .training import calibration
-from .training.gradcache import joined
 from .training.head import affordable_rows, centre_sample, class_means, final_head, head_inputs, set_head
 from .training.job import Job
+from .training.recipe import FEW_ROWS
 
 CALIBRATION_ROWS = 5000
-FINAL_CENTRE_ROWS = 1024
 
 
 def score(
@@ -39,9 +39,9 @@ def _settle_head(job: Job, sharpness: float | None) -> None:
     """Note the class centres, and put the head there if nothing trained it or the rows are few."""
     classes, labels = len(job.corpus.classes or []), job.rows.labels
     assert labels is not None
-    few = len(job.corpus.train) <= FINAL_CENTRE_ROWS and labels.ndim == 1 and job.options.head == "centres"
+    few = len(job.corpus.train) <= FEW_ROWS and labels.ndim == 1 and job.options.head == "centres"
     sets_head = few or job.options.scl_lambda == 1
-    budget = FINAL_CENTRE_ROWS if sets_head else affordable_rows(FINAL_CENTRE_ROWS, job.rows.tokens)
+    budget = FEW_ROWS if sets_head else affordable_rows(FEW_ROWS, job.rows.tokens)
     sample = centre_sample(labels, classes, job.options.seed, budget)
     embeddings, inputs = head_inputs(job.model, job.rows.tokens, job.manifest.pooling, sample)
     job.manifest.arrays["centres"] = unit(class_means(unit(embeddings), labels[sample], classes)).numpy()
@@ -62,7 +62,7 @@ def _calibrate(job: Job, predictor: Predictor, validation: Split) -> Decisions |
     """Fit the temperature, thresholds and rejection rates. Gives the decisions if it saw every row."""
     rows = np.sort(np.random.default_rng(job.options.seed).permutation(len(validation))[:CALIBRATION_ROWS])
     sample = validation.take(rows)
-    embeddings, logits = joined(list(predictor.features(sample.texts)))
+    embeddings, logits = joined(predictor.features(sample.texts))
     scale = calibration.logit_scale(logits, sample.labels)
     _scale_logits(job, scale)
     arrays = job.manifest.arrays

@@ -1,6 +1,5 @@
 """Prediction, evaluation and embedding with a trained model, streamed in flat memory."""
 
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -129,9 +128,6 @@ class Predictor:
         label_column: str | None = None,
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         """Each chunk of the source, and its texts."""
-        is_wordy = isinstance(source, str) and source != "-" and not Path(source).suffix[1:].isalnum()
-        if is_wordy and not os.path.exists(source):
-            raise SCLError(f"There is no file {listing([source])}. If that is a text, put it in a list.")
         trained = self.manifest.columns
         named = Columns([text_column] if isinstance(text_column, str) else text_column, pair_column, label=label_column)
         columns = None
@@ -179,7 +175,7 @@ class Predictor:
             )
         empty = 0
         for table, texts in self.tables(source, **reading):
-            empty += int(np.count_nonzero(texts["text"].to_numpy() == ""))
+            empty += int(roles.lacks_text(texts).sum())
             parts = [self._results(outputs, top_k, reject) for outputs in self.features(texts)]
             results = pd.concat(parts or [self._results(nothing, top_k, None)]).set_axis(table.index)
             yield beside(table, dict(results.items()))

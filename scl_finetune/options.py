@@ -73,6 +73,7 @@ class ModelOptions:
         None, "train on this many tokens of each text; the model still reads more", "above 0", auto=True
     )
     freeze_embeddings: bool = option(False, "leave the word embeddings as they are", auto=True)
+    dropout: bool = option(True, "train with the model's dropout", auto=True)
     lora: bool = option(False, "train LoRA adapters, merged on saving")
     lora_rank: int | None = option(None, "the adapters' rank", "above 0", needs=("lora", [True], 16))
     device: Literal["auto", "cpu", "cuda", "mps"] = option("auto", "where to compute")

@@ -1,14 +1,19 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import tiny
+import torch
 from scipy import stats
 
 from scl_finetune import SCLError, audit, compare, finetune, sweep
+from scl_finetune.data.corpus import Split
 from scl_finetune.experiments import ledger
+from scl_finetune.experiments.jury import Jury
+from scl_finetune.model.features import Features
 
 
 @pytest.fixture
@@ -108,3 +113,13 @@ def test_audit_takes_pairs_with_several_labels(command, encoder):
     assert command("audit", *words)[0] == 0
     rows = pd.read_json("out.jsonl", lines=True)
     assert rows.suspicion.is_monotonic_decreasing and all("all" in labels for labels in rows.suggested_label)
+
+
+def test_judges_do_not_learn_unsupported_labels_and_every_class_keeps_most_rows():
+    # Two tight groups. Row 0 has the other group's label, and class 2's rows each sit among strangers.
+    places, labels = np.repeat([0, 1], 100), np.repeat([0, 1], 100)
+    labels[0], labels[[1, 2, 100]] = 1, 2
+    outputs = Features(torch.eye(2)[places], torch.empty(200, 0))
+    rows = Split(pd.DataFrame({"text": [f"text {at}" for at in range(200)]}), labels)
+    teaches = Jury(rows, 3, np.arange(200), SimpleNamespace(features=lambda _: [outputs]), 0).fit_to_teach()
+    assert np.flatnonzero(~teaches).tolist() == [0, 100]

@@ -13,6 +13,7 @@ import transformers
 from two_processes import CASES
 
 from scl_finetune import supcon_loss
+from scl_finetune.model.batching import joined
 from scl_finetune.model.features import features
 from scl_finetune.training import gradcache
 from scl_finetune.training.augment import edited, make_edit
@@ -157,7 +158,7 @@ def test_gradient_cache_replays_dropout(monkeypatch):
     settings = {"mode": "simcse", "chunk_size": 5}
     cached = tiny.step_gradients("out", tiny.model(dropout=0.3), tiny.dataset(), **settings)
     monkeypatch.setattr(
-        gradcache, "cached_loss", lambda encode, parts, loss_of, *_: loss_of(gradcache.joined(list(map(encode, parts))))
+        gradcache, "cached_loss", lambda encode, parts, loss_of, *_: loss_of(joined(map(encode, parts)))
     )
     tiny.assert_same(cached, tiny.step_gradients("out", tiny.model(dropout=0.3), tiny.dataset(), **settings))
 

@@ -109,8 +109,9 @@ def test_a_model_with_unnamed_classes_is_scored_on_numbers_or_class_labels(run):
 
 def test_empty_texts_are_counted_and_a_bare_text_is_explained(run, caplog):
     assert len(run.predictor().predict(["", "hello", " "])) == 3 and "no text: 2" in caplog.text
-    with pytest.raises(SCLError, match="put it in a list"):
-        run.predictor().embed("I want my money back.")
+    for repeats in (1, 1000):
+        with pytest.raises(SCLError, match="texts in a list"):
+            run.predictor().embed("I want my money back. " * repeats)
 
 
 def test_calibration_error_by_hand():
@@ -144,8 +145,9 @@ def test_the_saved_head_is_calibrated_and_rejects_at_the_stated_rate(run, train)
 
 
 @pytest.mark.parametrize("int8", [False, True])
-def test_an_export_predicts_as_the_run_does(run, int8, tmp_path):
+def test_an_export_predicts_as_the_run_does(run, int8, tmp_path, monkeypatch):
     result = export(run.path, "exported", int8=int8)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     exported, texts = Predictor("exported"), [*TEXTS, "", " ".join(TEXTS)]
     assert exported.model is None and result["agreement"] > 0.9
     np.testing.assert_allclose(

@@ -272,6 +272,28 @@ def test_the_recipe_has_no_cliff():
     assert abs(np.log(by_rows[1:] / by_rows[:-1])).max() < np.log(1.2)
 
 
+def test_many_classes_lower_lambda_gradually_and_switch_dropout_off():
+    def shape(classes):
+        return recipe.Shape(900, np.full(classes, 900 // classes), 0, False, False, "mean", True, 384, 6, 0.3)
+
+    weights = [recipe.for_schedule(shape(classes), Options(), {}, 1)["scl_lambda"] for classes in range(2, 200)]
+    assert abs(np.diff(weights)).max() < 0.05 and (weights[0], weights[-1]) == (0.9, 0.3)
+    cases = [(6, Options()), (77, Options()), (77, Options(views=2))]
+    assert [recipe.for_model(shape(classes), options)["dropout"] for classes, options in cases] == [True, False, True]
+
+
+def test_no_dropout_trains_as_a_model_without_any_and_keeps_the_config(train, encoder):
+    plain = shutil.copytree(encoder, Path("plain"))
+    config = json.loads((plain / "config.json").read_text())
+    rates = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    (plain / "config.json").write_text(json.dumps(config | rates))
+    without = train(dropout=False, learning_rate=1e-2)
+    tiny.assert_same(weights(without), weights(train(model=plain, dropout=True, learning_rate=1e-2)), tolerance=0)
+    assert not without.options.dropout and without.predictor().model.config.hidden_dropout_prob == 0.1
+    with pytest.raises(SCLError, match="views would be equal"):
+        train(views=2, dropout=False)
+
+
 def test_a_run_with_no_validation_rows_is_reproduced_with_its_confidence(train):
     tiny.demo(3, 12).to_csv("few.csv", index=False)
     first = train(train="few.csv", max_steps=8)

@@ -215,7 +215,8 @@ def _reading(name: str) -> Iterator[None]:
         raise SCLError(f"Cannot read {name} as text: {error}. Name its encoding, such as --encoding cp1252.") from error
     except DAMAGE as error:
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise SCLError(f"Cannot read {name}: {cause}. Check the path, and that the file is whole.") from error
+        hint = " From Python, give texts in a list." if isinstance(error, OSError) and " " in name else ""
+        raise SCLError(f"Cannot read {name}: {cause}. Check the path, and that the file is whole.{hint}") from error
 
 
 def read_chunks(source: Source, encoding: str | None = None, expected: Iterable[str] = ()) -> Iterator[pd.DataFrame]:

@@ -1,33 +1,62 @@
 """How suspect a label is, from a model that did not train on its row and a vote of the rows around it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy import sparse
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logsumexp, softmax
+from sklearn.feature_extraction.text import TfidfVectorizer
+from torch import Tensor
 
 from ..contrastive.pairs import unit
 from ..data.corpus import Split
 from ..inference import Predictor
-from ..training.gradcache import joined
+from ..model.batching import joined
 from ..training.head import centre_sample
 
 # So that time grows in step with the data.
-MOST_VOTERS = 20_000
+MOST_VOTERS, SPELLED_CHARACTERS = 20_000, 300
+SLICE_ROWS = 1024
 SHOWN_NEIGHBOURS = 3
-# A vote loses a factor of e over this much cosine, and nearly all its weight if the model doubts the voter's own label.
-VOTE_WIDTH, DOUBTED_WEIGHT = 0.03, 0.01
-# The votes are sharper than the truth; this brings log-odds to a scale that people can read.
-ODDS_SCALE = 8
+# A vote loses a factor of e over this much cosine: of the two encoders, of the untrained one, and of the spelling.
+MEANING_WIDTH, UNTRAINED_WIDTH, SPELLING_WIDTH = 0.03, 0.05, 0.06
+# It loses nearly all its weight if the model doubts the voter's own label.
+DOUBTED_WEIGHT = 0.01
+# A label with less of the untrained vote than this teaches no judge, up to this share of its class.
+LEAST_SUPPORT, MOST_LEFT_OUT = 0.02, 1 / 3
+# Classes are alike as far as they share the model's likeliest few, with its logits softened.
+LIKELIEST, SOFTENING = 8, 1.5
+# The evidence is sharper than the truth; this brings log-odds to a scale that people can read.
+ODDS_SCALE = 12
 MULTI_LABEL_VOTE_SHARE = 0.3
 
 
-def _single_label(logits: np.ndarray, votes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, list]:
+class Panel(NamedTuple):
+    """The voters, as one model sees them."""
+
+    vectors: Tensor
+    ballots: sparse.csr_array
+    beliefs: sparse.csr_array
+
+
+def _likeliest(logits: Tensor) -> sparse.csr_array:
+    shares, classes = (logits / SOFTENING).softmax(1).topk(min(LIKELIEST, logits.shape[1]))
+    starts = np.arange(len(logits) + 1) * shares.shape[1]
+    return sparse.csr_array((shares.flatten().numpy(), classes.flatten().numpy(), starts), shape=logits.shape)
+
+
+def _with_near_misses(evidence: np.ndarray, beliefs: sparse.csr_array) -> np.ndarray:
+    """A label that is often taken for the likeliest class is less suspect than one that never is."""
+    likely = softmax(evidence / 4, axis=1) / beliefs.sum(0).clip(1e-6)
+    return evidence + 2 * np.log(likely @ (beliefs.T @ beliefs) + 1e-4)
+
+
+def _single_label(evidence: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, list]:
     """In log-odds, since probabilities cannot tell a label that is a close second from one that is absurd."""
-    evidence, rows = logits + np.log(votes + 1e-12), np.arange(len(labels))
-    suggested = list(evidence.argmax(1))
+    suggested, rows = list(evidence.argmax(1)), np.arange(len(labels))
     own, evidence[rows, labels] = evidence[rows, labels], -np.inf
     return expit((logsumexp(evidence, axis=1) - own) / ODDS_SCALE), suggested
 
@@ -37,40 +66,77 @@ def _multi_label(logits: np.ndarray, votes: np.ndarray, labels: np.ndarray) -> t
     return abs(belief - labels).max(1), [np.flatnonzero(row >= 0.5) for row in belief]
 
 
-class Jury:
-    """Nearness is judged by the trained and the untrained encoder together: the untrained one saw no wrong label."""
+def _slices(positions: np.ndarray) -> list[np.ndarray]:
+    return np.split(positions, range(SLICE_ROWS, len(positions), SLICE_ROWS))
 
-    def __init__(self, rows: Split, units: np.ndarray, untrained: Predictor, seed: int) -> None:
-        self.rows, self.units = rows, torch.tensor(units)
+
+def _votes(similarity: Tensor, width: float, ballots: sparse.csr_array) -> np.ndarray:
+    return (similarity / width).softmax(1).numpy() @ ballots
+
+
+class Jury:
+    """Nearness is judged by the trained encoder, and by the untrained one and spelling, which saw no wrong label."""
+
+    def __init__(self, rows: Split, classes: int, units: np.ndarray, untrained: Predictor, seed: int) -> None:
+        self.rows, self.units, self.multi_label = rows, torch.tensor(units), rows.labels.ndim > 1
         self.untrained = torch.cat([unit(part.embedding).half() for part in untrained.features(rows.texts)])
         self.voters = centre_sample(rows.labels, rows.strata.max() + 1, seed, MOST_VOTERS)
+        chosen = rows.labels[self.voters]
+        self.ballots = sparse.csr_array(chosen) if self.multi_label else sparse.eye_array(classes).tocsr()[chosen]
+        self.speller = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True, dtype=np.float32)
+        self.spellings = self.speller.fit_transform(self._openings(self.voters)).T.tocsr()
 
-    def _seen_by(
-        self, model: Predictor, positions: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, torch.Tensor, np.ndarray]]:
+    def _openings(self, positions: np.ndarray) -> pd.Series:
+        texts = self.rows.texts.iloc[positions]
+        opening = texts["text"].str[:SPELLED_CHARACTERS]
+        return opening + " " + texts["pair"].str[:SPELLED_CHARACTERS] if "pair" in texts else opening
+
+    def _of_others(self, similarity: Tensor, positions: np.ndarray) -> Tensor:
+        """A row, its copies and its group cannot vouch for it."""
+        return similarity.masked_fill_(self.units[positions, None] == self.units[self.voters], -2)
+
+    def fit_to_teach(self) -> np.ndarray:
+        """A mask that leaves out the rows whose neighbours all but never share their label."""
+        labels = self.rows.labels
+        if self.multi_label:
+            return np.ones(len(labels), dtype=bool)
+        voters, support = self.untrained[self.voters].float(), pd.Series(0.0, range(len(labels)))
+        for some in _slices(np.arange(len(labels))):
+            similarity = self._of_others(self.untrained[some].float() @ voters.T, some)
+            votes = _votes(similarity, UNTRAINED_WIDTH, self.ballots)
+            support.iloc[some] = votes[np.arange(len(some)), labels[some]]
+        return ((support > LEAST_SUPPORT) | (support.groupby(labels).rank(pct=True) > MOST_LEFT_OUT)).to_numpy()
+
+    def _seen_by(self, model: Predictor, positions: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
         """Positions, joint embeddings and logits, a slice at a time."""
-        for start in range(0, len(positions), 1024):
-            some = positions[start : start + 1024]
-            embeddings, logits = joined(list(model.features(self.rows.texts.iloc[some])))
-            yield some, unit(torch.cat([unit(embeddings), self.untrained[some]], 1)), logits.numpy()
+        for some in _slices(positions):
+            embeddings, logits = joined(model.features(self.rows.texts.iloc[some]))
+            yield some, unit(torch.cat([unit(embeddings), self.untrained[some]], 1)), logits
+
+    def _panel(self, model: Predictor) -> Panel:
+        seen = [(vectors, _likeliest(logits)) for _, vectors, logits in self._seen_by(model, self.voters)]
+        vectors, beliefs = torch.cat([part[0] for part in seen]), sparse.vstack([part[1] for part in seen])
+        if self.multi_label:
+            return Panel(vectors, self.ballots, beliefs)
+        weights = np.where(beliefs.argmax(1) == self.rows.labels[self.voters], 1, DOUBTED_WEIGHT)
+        return Panel(vectors, self.ballots * weights[:, None], beliefs)
+
+    def _weigh(self, some: np.ndarray, logits: np.ndarray, similarity: Tensor, panel: Panel) -> tuple[np.ndarray, list]:
+        labels, votes = self.rows.labels[some], _votes(similarity, MEANING_WIDTH, panel.ballots)
+        if self.multi_label:
+            return _multi_label(logits, votes, labels)
+        spelled = torch.from_numpy((self.speller.transform(self._openings(some)) @ self.spellings).toarray())
+        spelling_votes = _votes(self._of_others(spelled, some), SPELLING_WIDTH, panel.ballots)
+        evidence = logits + np.log(votes + 1e-12) + np.log(spelling_votes + 1e-12)
+        return _single_label(_with_near_misses(evidence, panel.beliefs), labels)
 
     def judge(self, model: Predictor, positions: np.ndarray) -> pd.DataFrame:
         """The columns suspicion, suggested and neighbours, for the rows at `positions`."""
-        labels, multi_label = self.rows.labels, model.classes.multi_label
-        seen = [(vectors, logits.argmax(1)) for _, vectors, logits in self._seen_by(model, self.voters)]
-        voters, predicted = torch.cat([part[0] for part in seen]), np.concatenate([part[1] for part in seen])
-        if multi_label:
-            ballots = sparse.csr_array(labels[self.voters])
-        else:
-            weights = np.where(predicted == labels[self.voters], 1, DOUBTED_WEIGHT)
-            ballots = sparse.eye_array(len(model.classes), format="csr")[labels[self.voters]] * weights[:, None]
-        verdicts = []
+        panel, verdicts = self._panel(model), []
         for some, vectors, logits in self._seen_by(model, positions):
-            # A row, its copies and its group cannot vouch for it.
-            similarity = (vectors @ voters.T).masked_fill_(self.units[some, None] == self.units[self.voters], -2)
-            votes = (similarity / VOTE_WIDTH).softmax(1).numpy() @ ballots
-            suspicion, suggested = (_multi_label if multi_label else _single_label)(logits, votes, labels[some])
-            nearest = self.voters[similarity.topk(min(SHOWN_NEIGHBOURS, len(voters))).indices.numpy()]
+            similarity = self._of_others(vectors @ panel.vectors.T, some)
+            suspicion, suggested = self._weigh(some, logits.numpy(), similarity, panel)
+            nearest = self.voters[similarity.topk(min(SHOWN_NEIGHBOURS, len(self.voters))).indices.numpy()]
             neighbours = list(self.rows.texts.index.to_numpy()[nearest])
             verdicts.append(pd.DataFrame({"suspicion": suspicion, "suggested": suggested, "neighbours": neighbours}))
         return pd.concat(verdicts).set_axis(self.rows.texts.index[positions])

@@ -1,6 +1,6 @@
 """Many texts through a model: in batches of like length under a token budget, and back in their own order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,18 @@ def batches(lengths: np.ndarray, budget: int) -> Iterator[np.ndarray]:
         count = max(1, budget // int(lengths[order[start]]))
         yield order[start : start + count]
         start += count
+
+
+def chunks(batch: dict[str, torch.Tensor], size: int | None) -> list[dict[str, torch.Tensor]]:
+    rows = len(next(iter(batch.values())))
+    return [
+        {name: values[at : at + (size or rows)] for name, values in batch.items()}
+        for at in range(0, rows, size or rows)
+    ]
+
+
+def joined(parts: Iterable[Features]) -> Features:
+    return Features(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def run_batches(forward: Forward, tokens: Tokens, budget: int, rows: np.ndarray | None = None) -> Features:

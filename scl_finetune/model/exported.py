@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..errors import require
+from .batching import chunks, joined
 from .features import Features
 
 PIECE_TOKENS = 512
@@ -35,15 +35,14 @@ class Exported:
         in_pieces = rows >= size * self.threads
         session = self._session(1 if in_pieces else self.threads)
         zeros = torch.zeros_like(batch["input_ids"])
-        inputs = {spec.name: batch.get(spec.name, zeros).numpy() for spec in session.get_inputs()}
+        inputs = {spec.name: batch.get(spec.name, zeros) for spec in session.get_inputs()}
 
-        def run(some: slice) -> list[np.ndarray]:
-            longest = inputs["attention_mask"][some].sum(1).max()
-            piece = {name: ids[some, :longest] for name, ids in inputs.items()}
-            return session.run(["sentence_embedding", "logits"], piece)
+        def run(piece: dict[str, torch.Tensor]) -> Features:
+            longest = piece["attention_mask"].sum(1).max()
+            arrays = {name: ids[:, :longest].numpy() for name, ids in piece.items()}
+            return Features(*map(torch.from_numpy, session.run(["sentence_embedding", "logits"], arrays)))
 
         if not in_pieces:
-            return Features(*map(torch.from_numpy, run(slice(None))))
+            return run(inputs)
         with ThreadPoolExecutor(self.threads) as pool:
-            pieces = pool.map(run, (slice(start, start + size) for start in range(0, rows, size)))
-        return Features(*(torch.from_numpy(np.concatenate(parts)) for parts in zip(*pieces, strict=True)))
+            return joined(pool.map(run, chunks(inputs, size)))

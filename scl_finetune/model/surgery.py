@@ -13,7 +13,7 @@ from .families import Bert, ModernBert, family_of, unwrap
 AVERAGING_GAIN = 1000.0
 
 
-def _silence_dropout(module: nn.Module) -> None:
+def silence_dropout(module: nn.Module) -> None:
     for part in module.modules():
         if isinstance(part, nn.Dropout):
             part.p = 0.0
@@ -31,7 +31,7 @@ def _averaging_layer(family: Bert) -> nn.Module:
     _, _, value, output = family.linears(layer)
     nn.init.eye_(value.weight)
     nn.init.eye_(output.weight).mul_(AVERAGING_GAIN)
-    _silence_dropout(layer)
+    silence_dropout(layer)
     return layer
 
 
@@ -79,4 +79,4 @@ def straighten_head(model: Any) -> None:
         dense.requires_grad_(False)
         for part in model.children():
             if part is not model.base_model:
-                _silence_dropout(part)
+                silence_dropout(part)

@@ -7,22 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from ..model.batching import joined
 from ..model.features import Features
 from .views import Inputs
 
 Encode = Callable[[Inputs], Features]
-
-
-def chunks(inputs: Inputs, size: int | None) -> list[Inputs]:
-    rows = len(next(iter(inputs.values())))
-    return [
-        {name: values[at : at + (size or rows)] for name, values in inputs.items()}
-        for at in range(0, rows, size or rows)
-    ]
-
-
-def joined(parts: list[Features]) -> Features:
-    return Features(*map(torch.cat, zip(*parts, strict=True)))
 
 
 class _Dice:

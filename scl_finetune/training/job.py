@@ -19,7 +19,7 @@ from ..manifest import Manifest
 from ..model.devices import pick_device, pick_precision, process_count
 from ..model.families import family_of
 from ..model.load import Checkpoint, add_lora, default_length, length_limit
-from ..model.surgery import last_linear, pool_in_model, remove_averaging, straighten_head
+from ..model.surgery import last_linear, pool_in_model, remove_averaging, silence_dropout, straighten_head
 from ..options import Options, complete, flag
 from . import recipe
 from .augment import make_edit
@@ -161,8 +161,11 @@ def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
     )
     if classes:
         _start_from_rows(job)
-    make_edit(options.augment, tokenizer)
-    view_count(options, job.rows.texts_a_row)
+    edit, views = make_edit(options.augment, tokenizer), view_count(options, job.rows.texts_a_row)
+    if not options.dropout:
+        if views > 1 and edit is None:
+            raise SCLError("With --no-dropout the views would be equal. Leave it out, or add --augment delete.")
+        silence_dropout(model)
     shape = replace(shape, rows=len(job.rows), head_scale=last_linear(model).weight.square().mean().sqrt().item())
     if options.lora_rank:
         job.model = add_lora(model, options.lora_rank)

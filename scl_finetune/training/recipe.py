@@ -8,6 +8,7 @@ import numpy as np
 
 from ..options import Options, Pooling
 from .objective import RARE_SHARE
+from .views import view_count
 
 PAPER = {
     "pooling": "cls",
@@ -26,6 +27,8 @@ PAPER_EPOCHS, PAPER_LEAST_STEPS = 3, 100
 # A smaller validation split ranks checkpoints by chance more than by merit.
 ROWS_TO_PICK_BY = 1000
 LARGE_BATCH = 256
+FEW_ROWS = 1024
+FEW_CLASSES, MANY_CLASSES = 10, 50
 
 
 @dataclass
@@ -75,11 +78,13 @@ def for_model(shape: Shape, options: Options) -> dict[str, Any]:
         return PAPER
     # A plain model's [CLS] means little until it has seen a few thousand rows.
     averaged = shape.own_pooling == "mean" or (shape.own_pooling is None and shape.rows < 2000 and not shape.pairs)
+    fine_grained = shape.rows <= FEW_ROWS and len(shape.class_sizes) >= MANY_CLASSES and not shape.multi_label
     return {
         "pooling": "mean" if averaged and shape.can_average else "cls",
         "head": "centres",
         "label_examples": not shape.pairs and (shape.rows_a_class < 200 or options.label_descriptions is not None),
         "freeze_embeddings": True,
+        "dropout": not fine_grained or view_count(options, 1) > 1,
         "class_weights": "rare" if shape.has_rare_class else "none",
         "sampler": "class-aware",
     }
@@ -102,9 +107,13 @@ def _supervised(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
     if options.recipe == "paper":
         return {}, max(PAPER_EPOCHS * shape.rows, PAPER_LEAST_STEPS * PAPER["batch_size"])  # type: ignore[operator]
     plenty = _ramp(shape.rows, 1000, 10_000)
+    # A batch holds 16 classes at most, and only cross-entropy sets a row against the others.
+    crowded = _ramp(len(shape.class_sizes), FEW_CLASSES, MANY_CLASSES)
     weight = 0.9 - 0.7 * plenty
     if shape.multi_label:  # BCE is a mean over the labels, and shrinks beside the contrastive term as they grow
         weight /= weight + (1 - weight) * len(shape.class_sizes) / 2
+    else:
+        weight = min(weight, 0.9 - 0.6 * crowded)
     batch_size = math.ceil(shape.rows / math.ceil(shape.rows / 32))  # so that no last batch is tiny
     full_batch = max(batch_size, min(shape.rows, 28))  # 33 rows make two batches, and must not halve the run
     seen = max(30 * full_batch, 70 * shape.rows**0.6, shape.rows)

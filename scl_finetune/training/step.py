@@ -13,6 +13,7 @@ from ..contrastive.gather import gather
 from ..contrastive.negatives import Queue, follow
 from ..contrastive.pairs import Batch, Pairs, extend, relate, separation, unit, within
 from ..errors import SCLError, log
+from ..model.batching import chunks, joined
 from ..model.families import family_of, unwrap
 from ..model.features import Features, features, why_padded
 from ..model.load import length_limit
@@ -94,7 +95,7 @@ class Step:
     @torch.no_grad()
     def _without_gradient(self, encoder: Encoder, inputs: Inputs) -> Features:
         with self.accelerator.autocast():
-            return gradcache.joined([encoder(chunk) for chunk in gradcache.chunks(inputs, self.objective.chunk_size)])
+            return joined(map(encoder, chunks(inputs, self.objective.chunk_size)))
 
     def _pairs(self, queries: Batch, is_first: Tensor, keys: Batch | None, stored: Batch | None) -> Pairs:
         pairs = within(queries) if keys is None else relate(queries, keys)
@@ -159,7 +160,7 @@ class Step:
                 self.queue.push(fresh.rows(self._labelled(fresh.labels)))
             return loss
 
-        parts = gradcache.chunks(views.inputs, self.objective.chunk_size)
+        parts = chunks(views.inputs, self.objective.chunk_size)
         if len(parts) == 1:
             return loss_of(wrapped(parts[0])), own_logits[0]
         no_sync = partial(self.accelerator.no_sync, wrapped)
