@@ -103,7 +103,9 @@ class RunFolder:
         if not self._record.is_file():
             return
         way_out = "Resume with the same, or start again with --overwrite in place of --resume."
-        old, now = yaml.safe_load(self._record.read_bytes()), yaml.safe_load(to_yaml(settings_of(vars(options))))
+        # An option that the record lacks, being newer than it, had its default.
+        defaults, now = (yaml.safe_load(to_yaml(settings_of(vars(each)))) for each in (Options(), options))
+        old, now = defaults | yaml.safe_load(self._record.read_bytes()), defaults | now
         names = [name for name in old | now if name not in FREE_ON_RESUME and old.get(name) != now.get(name)]
         if names:
             changes = "; ".join(f"{flag(name)} was {old.get(name)}, now {now.get(name)}" for name in names)

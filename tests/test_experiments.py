@@ -12,7 +12,7 @@ from scipy import stats
 from scl_finetune import SCLError, audit, compare, finetune, sweep
 from scl_finetune.data.corpus import Split
 from scl_finetune.experiments import ledger
-from scl_finetune.experiments.jury import Jury
+from scl_finetune.experiments.jury import SingleLabelJury
 from scl_finetune.model.features import Features
 
 
@@ -121,5 +121,5 @@ def test_judges_do_not_learn_unsupported_labels_and_every_class_keeps_most_rows(
     labels[0], labels[[1, 2, 100]] = 1, 2
     outputs = Features(torch.eye(2)[places], torch.empty(200, 0))
     rows = Split(pd.DataFrame({"text": [f"text {at}" for at in range(200)]}), labels)
-    teaches = Jury(rows, 3, np.arange(200), SimpleNamespace(features=lambda _: [outputs]), 0).fit_to_teach()
+    teaches = SingleLabelJury(rows, np.arange(200), SimpleNamespace(features=lambda _: [outputs]), 0).fit_to_teach()
     assert np.flatnonzero(~teaches).tolist() == [0, 100]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from scl_finetune import SCLError, finetune
@@ -101,6 +102,10 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(command, encoder, un
     tiny.demo().assign(text=lambda table: table.text + "!").to_csv("other.csv", index=False)
     assert "other data" in command(*again, "--train", "other.csv")[2]
     assert "unfinished" in command(*again[1:], "--task", "demo")[2]
+    record = Path("runs/demo-1/unfinished.yaml")
+    settings = yaml.safe_load(record.read_text())
+    del settings["dropout"]  # as if the option were newer than the run
+    record.write_text(yaml.safe_dump(settings))
     assert command(*again)[0] == 0
     tiny.assert_same(weights("runs/demo-1"), unbroken, tolerance=0)
 

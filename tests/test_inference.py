@@ -112,6 +112,8 @@ def test_empty_texts_are_counted_and_a_bare_text_is_explained(run, caplog):
     for repeats in (1, 1000):
         with pytest.raises(SCLError, match="texts in a list"):
             run.predictor().embed("I want my money back. " * repeats)
+    with pytest.raises(SCLError, match=r"the file is whole\.$"):
+        run.predictor().embed("my file.csv")
 
 
 def test_calibration_error_by_hand():

@@ -142,7 +142,7 @@ def for_model(table: pd.DataFrame, trained: Columns, named: Columns) -> Columns:
 
 
 def lacks_text(texts: pd.DataFrame) -> np.ndarray:
-    return np.any([texts[role].to_numpy() == "" for role in ("text", "pair", "negative") if role in texts], axis=0)
+    return texts.filter(["text", "pair", "negative"]).eq("").any(axis=1).to_numpy()
 
 
 def label_for(table: pd.DataFrame, trained: Columns) -> str | None:

@@ -215,7 +215,8 @@ def _reading(name: str) -> Iterator[None]:
         raise SCLError(f"Cannot read {name} as text: {error}. Name its encoding, such as --encoding cp1252.") from error
     except DAMAGE as error:
         cause = getattr(error, "strerror", None) or first_line(error)
-        hint = " From Python, give texts in a list." if isinstance(error, OSError) and " " in name else ""
+        is_sentence = isinstance(error, OSError) and " " in name and not Path(name).suffix[1:].isalnum()
+        hint = " From Python, give texts in a list." if is_sentence else ""
         raise SCLError(f"Cannot read {name}: {cause}. Check the path, and that the file is whole.{hint}") from error
 
 

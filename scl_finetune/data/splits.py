@@ -6,7 +6,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 # With fewer rows a class than this, every row is needed for training.
-FEW_ROWS = 20
+LEAST_ROWS_A_CLASS = 20
 KEPT_FOR_TRAINING = 18
 MOST_HELD_OUT = 5000
 # Of the rows that --shots leaves over, this many validate.
@@ -37,7 +37,7 @@ def units(texts: pd.DataFrame) -> np.ndarray:
 
 def default_share(rows: int, classes: int) -> float:
     """A fifth of a small set and a twentieth of a large one, phased in so that 18 rows a class stay for training."""
-    if rows < FEW_ROWS * classes:
+    if rows < LEAST_ROWS_A_CLASS * classes:
         return 0.0
     wanted = min(rows / 5, max(300, rows / 20, 3 * classes), max(MOST_HELD_OUT, classes))
     return min(wanted, rows - KEPT_FOR_TRAINING * classes) / rows

@@ -18,8 +18,8 @@ from ..fitting import fit
 from ..inference import Predictor
 from ..options import Options
 from ..training.job import settled
-from ..training.views import view_count
-from .jury import Jury
+from ..training.views import differ_by_dropout
+from .jury import MultiLabelJury, SingleLabelJury
 from .ledger import refuse_run_options
 
 # Two classes may be one when this share of each one's rows lie nearest to a row of the other.
@@ -41,15 +41,15 @@ def _out_of_fold(corpus: Corpus, given: dict[str, Any], asked: Options, count: i
     fold, verdicts = splits.folds(rows.strata, units, count, asked.seed), []
     if len(np.unique(fold)) < count:
         raise SCLError(f"There are too few distinct texts or groups for {count} folds. Lower --folds.")
-    untrained = Predictor(asked.model, asked.device, asked.precision, asked.trust_remote_code)
-    jury = Jury(rows, len(corpus.sizes), units, untrained, asked.seed)
+    kind = MultiLabelJury if rows.labels.ndim > 1 else SingleLabelJury
+    jury = kind(rows, units, Predictor(asked.model, asked.device, asked.precision, asked.trust_remote_code), asked.seed)
     teaches = jury.fit_to_teach()
     for number in range(count):
         log.info(f"Fold {number + 1} of {count}")
         known = rows.take(np.flatnonzero((fold != number) & teaches))
         shorten = len(known) > LARGE_FOLD and not given.keys() & {"epochs", "max_steps"}
         brief = {"epochs": max(1, ROWS_SEEN / len(known))} if shorten else {}
-        sharp = {"dropout": view_count(asked, 1) > 1}  # dropout blurs the unlikely classes, which rank the suspects
+        sharp = {"dropout": differ_by_dropout(asked)}  # dropout blurs the unlikely classes, which rank the suspects
         with only_warnings():
             predictor, _ = fit(Corpus({"train": known}, corpus.columns, corpus.classes), sharp | brief | given)
         verdict = jury.judge(predictor, np.flatnonzero(fold == number))

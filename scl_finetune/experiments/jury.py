@@ -1,7 +1,7 @@
 """How suspect a label is, from a model that did not train on its row and a vote of the rows around it."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -28,42 +28,28 @@ DOUBTED_WEIGHT = 0.01
 # A label with less of the untrained vote than this teaches no judge, up to this share of its class.
 LEAST_SUPPORT, MOST_LEFT_OUT = 0.02, 1 / 3
 # Classes are alike as far as they share the model's likeliest few, with its logits softened.
-LIKELIEST, SOFTENING = 8, 1.5
+LIKELIEST, LOGIT_SOFTENING = 8, 1.5
+# Likeness to a row's likely classes counts as this many votes, and no two classes are less alike than the floor.
+LIKENESS_WEIGHT, LIKENESS_FLOOR, EVIDENCE_SOFTENING = 2, 1e-4, 4
 # The evidence is sharper than the truth; this brings log-odds to a scale that people can read.
 ODDS_SCALE = 12
 MULTI_LABEL_VOTE_SHARE = 0.3
 
-
-class Panel(NamedTuple):
-    """The voters, as one model sees them."""
-
-    vectors: Tensor
-    ballots: sparse.csr_array
-    beliefs: sparse.csr_array
+# From some rows' positions, logits and similarity to the voters: their suspicion and suggested labels.
+Weigh = Callable[[np.ndarray, np.ndarray, Tensor], tuple[np.ndarray, list]]
 
 
 def _likeliest(logits: Tensor) -> sparse.csr_array:
-    shares, classes = (logits / SOFTENING).softmax(1).topk(min(LIKELIEST, logits.shape[1]))
+    shares, classes = (logits / LOGIT_SOFTENING).softmax(1).topk(min(LIKELIEST, logits.shape[1]))
     starts = np.arange(len(logits) + 1) * shares.shape[1]
     return sparse.csr_array((shares.flatten().numpy(), classes.flatten().numpy(), starts), shape=logits.shape)
 
 
-def _with_near_misses(evidence: np.ndarray, beliefs: sparse.csr_array) -> np.ndarray:
-    """A label that is often taken for the likeliest class is less suspect than one that never is."""
-    likely = softmax(evidence / 4, axis=1) / beliefs.sum(0).clip(1e-6)
-    return evidence + 2 * np.log(likely @ (beliefs.T @ beliefs) + 1e-4)
-
-
-def _single_label(evidence: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, list]:
+def _against(labels: np.ndarray, evidence: np.ndarray) -> tuple[np.ndarray, list]:
     """In log-odds, since probabilities cannot tell a label that is a close second from one that is absurd."""
     suggested, rows = list(evidence.argmax(1)), np.arange(len(labels))
     own, evidence[rows, labels] = evidence[rows, labels], -np.inf
     return expit((logsumexp(evidence, axis=1) - own) / ODDS_SCALE), suggested
-
-
-def _multi_label(logits: np.ndarray, votes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, list]:
-    belief = (1 - MULTI_LABEL_VOTE_SHARE) * expit(logits) + MULTI_LABEL_VOTE_SHARE * votes
-    return abs(belief - labels).max(1), [np.flatnonzero(row >= 0.5) for row in belief]
 
 
 def _slices(positions: np.ndarray) -> list[np.ndarray]:
@@ -74,15 +60,66 @@ def _votes(similarity: Tensor, width: float, ballots: sparse.csr_array) -> np.nd
     return (similarity / width).softmax(1).numpy() @ ballots
 
 
-class Jury:
-    """Nearness is judged by the trained encoder, and by the untrained one and spelling, which saw no wrong label."""
+class Jury(ABC):
+    """Nearness is judged by the trained encoder together with the untrained one, which saw no wrong label."""
 
-    def __init__(self, rows: Split, classes: int, units: np.ndarray, untrained: Predictor, seed: int) -> None:
-        self.rows, self.units, self.multi_label = rows, torch.tensor(units), rows.labels.ndim > 1
+    def __init__(self, rows: Split, units: np.ndarray, untrained: Predictor, seed: int) -> None:
+        self.rows, self.units = rows, torch.tensor(units)
         self.untrained = torch.cat([unit(part.embedding).half() for part in untrained.features(rows.texts)])
         self.voters = centre_sample(rows.labels, rows.strata.max() + 1, seed, MOST_VOTERS)
-        chosen = rows.labels[self.voters]
-        self.ballots = sparse.csr_array(chosen) if self.multi_label else sparse.eye_array(classes).tocsr()[chosen]
+
+    def fit_to_teach(self) -> np.ndarray:
+        """A mask of the rows that a judge may train on."""
+        return np.ones(len(self.rows), dtype=bool)
+
+    @abstractmethod
+    def _weigher(self, beliefs: sparse.csr_array) -> Weigh:
+        """`beliefs` are each voter's likeliest classes, as the judge sees them."""
+
+    def _of_others(self, similarity: Tensor, positions: np.ndarray) -> Tensor:
+        """A row, its copies and its group cannot vouch for it."""
+        return similarity.masked_fill_(self.units[positions, None] == self.units[self.voters], -2)
+
+    def _seen_by(self, model: Predictor, positions: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+        """Positions, joint embeddings and logits, a slice at a time."""
+        for some in _slices(positions):
+            embeddings, logits = joined(model.features(self.rows.texts.iloc[some]))
+            yield some, unit(torch.cat([unit(embeddings), self.untrained[some]], 1)), logits
+
+    def _panel(self, model: Predictor) -> tuple[Tensor, Weigh]:
+        seen = [(vectors, _likeliest(logits)) for _, vectors, logits in self._seen_by(model, self.voters)]
+        return torch.cat([part[0] for part in seen]), self._weigher(sparse.vstack([part[1] for part in seen]))
+
+    def judge(self, model: Predictor, positions: np.ndarray) -> pd.DataFrame:
+        """The columns suspicion, suggested and neighbours, for the rows at `positions`."""
+        (voters, weigh), verdicts = self._panel(model), []
+        for some, vectors, logits in self._seen_by(model, positions):
+            similarity = self._of_others(vectors @ voters.T, some)
+            suspicion, suggested = weigh(some, logits.numpy(), similarity)
+            nearest = self.voters[similarity.topk(min(SHOWN_NEIGHBOURS, len(self.voters))).indices.numpy()]
+            neighbours = list(self.rows.texts.index.to_numpy()[nearest])
+            verdicts.append(pd.DataFrame({"suspicion": suspicion, "suggested": suggested, "neighbours": neighbours}))
+        return pd.concat(verdicts).set_axis(self.rows.texts.index[positions])
+
+
+class MultiLabelJury(Jury):
+    def _weigher(self, beliefs: sparse.csr_array) -> Weigh:
+        ballots = sparse.csr_array(self.rows.labels[self.voters])
+
+        def weigh(some: np.ndarray, logits: np.ndarray, similarity: Tensor) -> tuple[np.ndarray, list]:
+            votes = _votes(similarity, MEANING_WIDTH, ballots)
+            belief = (1 - MULTI_LABEL_VOTE_SHARE) * expit(logits) + MULTI_LABEL_VOTE_SHARE * votes
+            return abs(belief - self.rows.labels[some]).max(1), [np.flatnonzero(row >= 0.5) for row in belief]
+
+        return weigh
+
+
+class SingleLabelJury(Jury):
+    """The rows nearest in spelling vote too."""
+
+    def __init__(self, rows: Split, units: np.ndarray, untrained: Predictor, seed: int) -> None:
+        super().__init__(rows, units, untrained, seed)
+        self.ballots = sparse.eye_array(rows.labels.max() + 1).tocsr()[rows.labels[self.voters]]
         self.speller = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True, dtype=np.float32)
         self.spellings = self.speller.fit_transform(self._openings(self.voters)).T.tocsr()
 
@@ -91,15 +128,9 @@ class Jury:
         opening = texts["text"].str[:SPELLED_CHARACTERS]
         return opening + " " + texts["pair"].str[:SPELLED_CHARACTERS] if "pair" in texts else opening
 
-    def _of_others(self, similarity: Tensor, positions: np.ndarray) -> Tensor:
-        """A row, its copies and its group cannot vouch for it."""
-        return similarity.masked_fill_(self.units[positions, None] == self.units[self.voters], -2)
-
     def fit_to_teach(self) -> np.ndarray:
-        """A mask that leaves out the rows whose neighbours all but never share their label."""
+        """Leaves out the rows whose neighbours all but never share their label."""
         labels = self.rows.labels
-        if self.multi_label:
-            return np.ones(len(labels), dtype=bool)
         voters, support = self.untrained[self.voters].float(), pd.Series(0.0, range(len(labels)))
         for some in _slices(np.arange(len(labels))):
             similarity = self._of_others(self.untrained[some].float() @ voters.T, some)
@@ -107,36 +138,18 @@ class Jury:
             support.iloc[some] = votes[np.arange(len(some)), labels[some]]
         return ((support > LEAST_SUPPORT) | (support.groupby(labels).rank(pct=True) > MOST_LEFT_OUT)).to_numpy()
 
-    def _seen_by(self, model: Predictor, positions: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
-        """Positions, joint embeddings and logits, a slice at a time."""
-        for some in _slices(positions):
-            embeddings, logits = joined(model.features(self.rows.texts.iloc[some]))
-            yield some, unit(torch.cat([unit(embeddings), self.untrained[some]], 1)), logits
+    def _weigher(self, beliefs: sparse.csr_array) -> Weigh:
+        trust = np.where(beliefs.argmax(1) == self.rows.labels[self.voters], 1, DOUBTED_WEIGHT)
+        ballots = self.ballots * trust[:, None]
+        likeness = beliefs.T @ beliefs / beliefs.sum(0).clip(1e-6)[:, None]
 
-    def _panel(self, model: Predictor) -> Panel:
-        seen = [(vectors, _likeliest(logits)) for _, vectors, logits in self._seen_by(model, self.voters)]
-        vectors, beliefs = torch.cat([part[0] for part in seen]), sparse.vstack([part[1] for part in seen])
-        if self.multi_label:
-            return Panel(vectors, self.ballots, beliefs)
-        weights = np.where(beliefs.argmax(1) == self.rows.labels[self.voters], 1, DOUBTED_WEIGHT)
-        return Panel(vectors, self.ballots * weights[:, None], beliefs)
+        def weigh(some: np.ndarray, logits: np.ndarray, similarity: Tensor) -> tuple[np.ndarray, list]:
+            spelled = torch.from_numpy((self.speller.transform(self._openings(some)) @ self.spellings).toarray())
+            by_meaning = _votes(similarity, MEANING_WIDTH, ballots)
+            by_spelling = _votes(self._of_others(spelled, some), SPELLING_WIDTH, ballots)
+            evidence = logits + np.log(by_meaning + 1e-12) + np.log(by_spelling + 1e-12)
+            # A label that is often taken for the likeliest class is less suspect than one that never is.
+            near_miss = softmax(evidence / EVIDENCE_SOFTENING, axis=1) @ likeness
+            return _against(self.rows.labels[some], evidence + LIKENESS_WEIGHT * np.log(near_miss + LIKENESS_FLOOR))
 
-    def _weigh(self, some: np.ndarray, logits: np.ndarray, similarity: Tensor, panel: Panel) -> tuple[np.ndarray, list]:
-        labels, votes = self.rows.labels[some], _votes(similarity, MEANING_WIDTH, panel.ballots)
-        if self.multi_label:
-            return _multi_label(logits, votes, labels)
-        spelled = torch.from_numpy((self.speller.transform(self._openings(some)) @ self.spellings).toarray())
-        spelling_votes = _votes(self._of_others(spelled, some), SPELLING_WIDTH, panel.ballots)
-        evidence = logits + np.log(votes + 1e-12) + np.log(spelling_votes + 1e-12)
-        return _single_label(_with_near_misses(evidence, panel.beliefs), labels)
-
-    def judge(self, model: Predictor, positions: np.ndarray) -> pd.DataFrame:
-        """The columns suspicion, suggested and neighbours, for the rows at `positions`."""
-        panel, verdicts = self._panel(model), []
-        for some, vectors, logits in self._seen_by(model, positions):
-            similarity = self._of_others(vectors @ panel.vectors.T, some)
-            suspicion, suggested = self._weigh(some, logits.numpy(), similarity, panel)
-            nearest = self.voters[similarity.topk(min(SHOWN_NEIGHBOURS, len(self.voters))).indices.numpy()]
-            neighbours = list(self.rows.texts.index.to_numpy()[nearest])
-            verdicts.append(pd.DataFrame({"suspicion": suspicion, "suggested": suggested, "neighbours": neighbours}))
-        return pd.concat(verdicts).set_axis(self.rows.texts.index[positions])
+        return weigh

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 # Below this many multiplications, setting up a oneDNN call costs more than it saves.
 SMALL_PRODUCT = 2**22
+# In inference on fewer tokens than this, routing each operator through Python costs more than oneDNN saves.
 FEW_TOKENS = 32
 
 

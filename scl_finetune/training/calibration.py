@@ -37,10 +37,10 @@ def sharpness(logits: Tensor, targets: np.ndarray) -> float:
 
 
 def likely_sharpness(measured: float, rows: int, classes: int) -> float:
-    """A trial's sharpness, drawn towards what is usual for so many classes."""
+    """A trial's sharpness, drawn towards what is usual for so many classes, less its error: too sure is the worse."""
     usual = 1 + 2.6 * np.log(classes)
     trust = rows / (rows + PRIOR_ROWS)
-    return float(trust * measured + (1 - trust) * usual)
+    return float((trust * measured + (1 - trust) * usual) * (1 - (rows + PRIOR_ROWS) ** -0.5))
 
 
 def _best_cut(probabilities: np.ndarray, truth: np.ndarray) -> float:

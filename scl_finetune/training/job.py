@@ -27,7 +27,7 @@ from .head import affordable_rows, centre_head, centre_sample, head_inputs, set_
 from .label_examples import borne_out, description_examples, name_examples
 from .objective import class_weights
 from .rows import Rows
-from .views import view_count
+from .views import differ_by_dropout
 
 CENTRE_ROWS = 512
 
@@ -161,10 +161,10 @@ def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
     )
     if classes:
         _start_from_rows(job)
-    edit, views = make_edit(options.augment, tokenizer), view_count(options, job.rows.texts_a_row)
+    make_edit(options.augment, tokenizer)  # a wrong --augment fails here, before the run folder is claimed
+    if differ_by_dropout(options, job.rows.texts_a_row) and not options.dropout:
+        raise SCLError("With --no-dropout the views would be equal. Leave it out, or add --augment delete.")
     if not options.dropout:
-        if views > 1 and edit is None:
-            raise SCLError("With --no-dropout the views would be equal. Leave it out, or add --augment delete.")
         silence_dropout(model)
     shape = replace(shape, rows=len(job.rows), head_scale=last_linear(model).weight.square().mean().sqrt().item())
     if options.lora_rank:

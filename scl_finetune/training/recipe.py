@@ -8,7 +8,7 @@ import numpy as np
 
 from ..options import Options, Pooling
 from .objective import RARE_SHARE
-from .views import view_count
+from .views import differ_by_dropout
 
 PAPER = {
     "pooling": "cls",
@@ -84,7 +84,7 @@ def for_model(shape: Shape, options: Options) -> dict[str, Any]:
         "head": "centres",
         "label_examples": not shape.pairs and (shape.rows_a_class < 200 or options.label_descriptions is not None),
         "freeze_embeddings": True,
-        "dropout": not fine_grained or view_count(options, 1) > 1,
+        "dropout": not fine_grained or differ_by_dropout(options),
         "class_weights": "rare" if shape.has_rare_class else "none",
         "sampler": "class-aware",
     }

@@ -28,7 +28,7 @@ from .optimizer import can_clip_in_step, clip_in_step, end_clipping, give_own_ra
 from .rows import Rows, labels_of, texts_a_row
 from .sampler import ClassAwareSampler, chance_of_positive
 from .step import Encoder, Step
-from .views import EXTRA_COLUMNS, StackingCollator, view_count
+from .views import EXTRA_COLUMNS, StackingCollator, differ_by_dropout
 
 # The sampler `auto` is class-aware when a random batch gives fewer anchors than this a positive.
 ENOUGH_POSITIVES = 0.9
@@ -130,14 +130,13 @@ class SCLTrainer(SafeTrainer):
         self.monitor = Monitor()
         self.step.start_training(len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None)
         texts = texts_a_row(self.train_dataset) if self.scl.mode == "simcse" else 1
-        by_dropout = view_count(self.scl, texts) > 1 and self.step.edit is None
         encoders = nn.ModuleList(
             unwrap(each.model).base_model for each in (self.step.encoder, self.step.key_encoder) if each
         )
         callback = _AfterUpdate(self.step)
         self.add_callback(callback)
         try:
-            with some_dropout(encoders) if by_dropout else nullcontext():
+            with some_dropout(encoders) if differ_by_dropout(self.scl, texts) else nullcontext():
                 result = super()._inner_training_loop(batch_size, *args, **kwargs)
         finally:
             self.remove_callback(callback)

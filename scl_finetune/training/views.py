@@ -50,6 +50,11 @@ def view_count(objective: Objective, texts_a_row: int) -> int:
     return objective.views or (2 if needs_twin or objective.augment else 1)
 
 
+def differ_by_dropout(objective: Objective, texts_a_row: int = 1) -> bool:
+    """Whether there are several views of a text, and nothing else tells them apart."""
+    return view_count(objective, texts_a_row) > 1 and objective.augment in (None, "dropout")
+
+
 def text_ids(inputs: Inputs) -> Tensor:
     """A 62-bit hash of each text's tokens, the same under any padding and on every process."""
     if "input_ids" not in inputs:
