@@ -24,6 +24,8 @@ PLAIN_CE = {
     "dropout": True,
     "head_learning_rate": 3e-3,
 }
+# From 20 rows a class the default holds some out to validate on. SetFit trains on them all, as --shots does.
+ALL_ROWS = {"validation_share": 0}
 ABLATIONS = {
     "λ = 0": {"scl_lambda": 0},
     "no label names": {"label_examples": False},
@@ -91,10 +93,11 @@ if __name__ == "__main__":
                 Results(options.results, "label_names").measure(
                     names_used, train, seed, kind, task=task, seed=seed, names=kind
                 )
-    for task in ("sst2", "ag_news") if "64" in options.parts else []:
-        measure("ours", changed, task, 64, 0, {})
-        measure("plain CE", changed, task, 64, 0, PLAIN_CE)
-        measure("setfit", peers.setfit, task, 64, 0)
+    for task, seed in [("sst2", 0), ("sst2", 1), ("sst2", 2), ("ag_news", 0)] if "64" in options.parts else []:
+        measure("ours", changed, task, 64, seed, {})
+        measure("ours, all rows", changed, task, 64, seed, ALL_ROWS)
+        measure("plain CE, all rows", changed, task, 64, seed, PLAIN_CE | ALL_ROWS)
+        measure("setfit", peers.setfit, task, 64, seed)
     for task in ("banking77", "clinc150") if "mpnet" in options.parts else []:
         measure("ours", changed, task, 5, 0, {}, model=MPNET, test_rows=5000)
 

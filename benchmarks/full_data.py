@@ -1,19 +1,11 @@
 """Whole data sets: accuracy and time beside the stock Trainer, multi-label beside BCE, calibration and rejection."""
 
-import time
-
 import peers
 from common import MINILM, Results, arguments, load, scratch
+from few_shot import ours
 from sklearn.metrics import roc_auc_score
 
 from scl_finetune import finetune
-
-
-def ours(data, task, options):
-    start = time.perf_counter()
-    run = finetune(train=load(data, task, "train"), output_dir=scratch(), **options)
-    seconds, scores = time.perf_counter() - start, run.predictor().evaluate(load(data, task, "test"))
-    return {name: scores[name] for name in ("accuracy", "macro_f1", "ece") if name in scores} | {"seconds": seconds}
 
 
 def preset(data, task, options):
@@ -37,16 +29,19 @@ def rejection(data, options):
 if __name__ == "__main__":
     options = arguments(__doc__, "stock", "ours", "calibration", "multi-label", "rejection").parse_args()
     results, data = Results(options.results, "full_data"), options.data
-    for task in ("trec", "banking77"):
+    # trec has 500 test rows, so one seed cannot tell a point's difference.
+    for task, seed in [("trec", 0), ("trec", 1), ("trec", 2), ("banking77", 0)]:
+        rows, key = [load(data, task, split) for split in ("train", "test")], {"task": task, "seed": seed}
         for rate in (1e-4, 3e-4) if "stock" in options.parts else []:
-            rows = [load(data, task, split) for split in ("train", "test")]
-            results.measure(peers.stock_trainer, MINILM, *rows, rate, 3, task=task, method=f"stock {rate:g}")
+            results.measure(peers.stock_trainer, MINILM, *rows, rate, seed, **key, method=f"stock {rate:g}")
         if "ours" in options.parts:
-            results.measure(ours, data, task, {}, task=task, method="ours")
+            results.measure(ours, MINILM, *rows, seed, **key, method="ours")
     if "calibration" in options.parts:
         results.measure(preset, data, "emotion", {}, task="emotion", method="ours")
         for task, shots in [("emotion", 8), ("banking77", 5)]:
-            results.measure(preset, data, task, {"shots": shots}, task=task, method=f"--shots {shots}")
+            for seed in range(3):
+                changes = {"shots": shots, "seed": seed}
+                results.measure(preset, data, task, changes, task=task, seed=seed, method=f"--shots {shots}")
     if "multi-label" in options.parts:
         for method, changes in [("ours", {}), ("plain BCE", {"scl_lambda": 0})]:
             results.measure(preset, data, "go_emotions", changes, task="go_emotions", method=method)

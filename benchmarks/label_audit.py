@@ -1,5 +1,7 @@
 """A tenth of banking77's labels are flipped. What share of the most suspect tenth are they?"""
 
+from itertools import product
+
 import numpy as np
 from common import MINILM, Results, arguments, load
 from sklearn.linear_model import LogisticRegression
@@ -42,12 +44,12 @@ def ours(table, flipped):
 
 if __name__ == "__main__":
     parser = arguments(__doc__, "random", "similar")
-    parser.add_argument("--seed", type=int, default=0, help="of the flips")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 2, 3], help="of the flips; 1 served for tuning")
     options = parser.parse_args()
     results, table = Results(options.results, "label_audit"), load(options.data, "banking77", "train")
     (names, true), embeddings = np.unique(table.label, return_inverse=True), Predictor(MINILM).embed(table)
-    for noise in options.parts:
-        (labels, flipped), key = flip(true, embeddings, noise, options.seed), {"noise": noise, "seed": options.seed}
+    for noise, seed in product(options.parts, options.seeds):
+        (labels, flipped), key = flip(true, embeddings, noise, seed), {"noise": noise, "seed": seed}
         results.measure(logistic, embeddings, labels, flipped, **key, method="logistic regression")
         results.measure(ours, table.assign(label=names[labels]), flipped, **key, method="audit")
-    print(results.frame().to_string())
+    print((100 * results.frame().pivot_table("precision", ["noise", "seed"], "method")).round(1))

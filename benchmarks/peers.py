@@ -29,10 +29,10 @@ def tokenized(frame: pd.DataFrame, tokenizer: transformers.PreTrainedTokenizerBa
     return Dataset.from_dict({**tokenizer(*texts, truncation=True, max_length=512), "labels": labels})
 
 
-def stock_trainer(model_name: str, train: pd.DataFrame, test: pd.DataFrame, learning_rate: float, epochs: int) -> dict:
+def stock_trainer(model_name: str, train: pd.DataFrame, test: pd.DataFrame, learning_rate: float, seed: int) -> dict:
     """Trainer with length grouping, dynamic padding and fused AdamW. The time covers loading, training and saving."""
     classes = sorted(set(train.label))
-    transformers.set_seed(0)
+    transformers.set_seed(seed)
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
@@ -40,7 +40,8 @@ def stock_trainer(model_name: str, train: pd.DataFrame, test: pd.DataFrame, lear
         args = transformers.TrainingArguments(
             folder,
             learning_rate=learning_rate,
-            num_train_epochs=epochs,
+            num_train_epochs=3,
+            seed=seed,
             warmup_steps=0.06,
             per_device_train_batch_size=32,
             train_sampling_strategy="group_by_length",

@@ -146,6 +146,21 @@ def test_the_saved_head_is_calibrated_and_rejects_at_the_stated_rate(run, train)
         train(train=tiny.demo(rows=3)).predictor().predict(TEXTS, reject=0.1)
 
 
+@pytest.mark.parametrize("meaningful", [True, False])
+def test_without_validation_rows_confidence_follows_accuracy_on_new_texts(train, meaningful):
+    random, words = np.random.default_rng(0), np.array(["refund", "parcel", "password", "invoice"])
+    labels = np.arange(472) % 4
+    said = words[labels if meaningful else random.permutation(labels)]
+    table = pd.DataFrame({"text": [f"{word} {word} {random.integers(99999)}" for word in said], "label": labels})
+    run = train(train=table[:72], max_steps=80, learning_rate=3e-3, freeze_embeddings=False)
+    predictor = run.predictor()
+    assert "validation" not in run.metrics and predictor.evaluate(table[:72])["accuracy"] > 0.6
+    result = predictor.predict(table[72:])
+    right = (result.prediction == result.label).mean()
+    assert right == pytest.approx(1 if meaningful else 0.25, abs=0.07)
+    assert result.confidence.mean() == pytest.approx(right, abs=0.15)
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_an_export_predicts_as_the_run_does(run, int8, tmp_path, monkeypatch):
     result = export(run.path, "exported", int8=int8)
