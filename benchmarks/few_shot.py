@@ -104,8 +104,6 @@ if __name__ == "__main__":
     table = results.frame()
     with pd.option_context("display.width", 200, "display.max_columns", 30):
         print((100 * table.pivot_table("accuracy", ["model", "shots", "task"], "method")).round(1))
-        print(
-            table.query("seed == 0 and shots < 64")
-            .pivot_table("seconds", "task", "method", "sum", margins=True)
-            .round(1)
-        )
+        if "seconds" in table:
+            timed = table.query("seed == 0 and shots < 64")
+            print(timed.pivot_table("seconds", "task", "method", "sum", margins=True).round(1))
