@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+import transformers
 from sklearn import metrics as reference
 
 from scl_finetune import Predictor, SCLError, export
@@ -193,3 +194,8 @@ def test_pairs_export_and_a_bad_export_is_not_kept(train, monkeypatch):
 def test_a_missing_extra_says_how_to_install_it(command, run, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert 'pip install ".[onnx]"' in command("export", run.path, "--onnx")[2]
+
+
+def test_no_kernel_is_fetched_from_the_hub(run, encoder):
+    assert transformers.AutoModel.from_pretrained(encoder).use_kernels
+    assert not run.predictor().model.use_kernels

@@ -103,6 +103,7 @@ class Checkpoint:
             dtype=torch.float32,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            use_kernels=False,  # or on a GPU transformers runs code from the Hub, and fails without a network
         )
         new = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
         if lost := sorted(
