@@ -114,6 +114,7 @@ class Objective:
     head_learning_rate: float | None = option(None, "the last linear layer's own learning rate", "0 or more", auto=True)
     chunk_size: int | None = option(None, "the gradient cache: texts encoded at a time", "above 0", auto=True)
     packing: bool = option(True, "skip padding, for the model families where that is proven")
+    cuda_graphs: bool = option(True, "on one GPU, replay small packed steps in place of launching each kernel")
 
 
 @dataclass

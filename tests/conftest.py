@@ -12,9 +12,8 @@ HUB, HOME = Hub(), tempfile.TemporaryDirectory()
 # The libraries read these when they are imported.
 for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE", "TRANSFORMERS_OFFLINE"):
     os.environ.pop(name, None)
-os.environ.update(
-    HF_ENDPOINT=HUB.url, HF_HOME=HOME.name, HF_TOKEN=TOKEN, HF_HUB_DISABLE_XET="1", CUDA_VISIBLE_DEVICES=""
-)
+os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=HOME.name, HF_TOKEN=TOKEN, HF_HUB_DISABLE_XET="1")
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("TEST_GPU", "")
 os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1", NO_PROXY="127.0.0.1"
 )

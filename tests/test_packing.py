@@ -1,3 +1,4 @@
+import accelerate
 import pytest
 import tiny
 import torch
@@ -101,6 +102,15 @@ def test_a_subclass_takes_the_stock_path():
     assert "not proven" in why_padded(model, encode("bert"))
 
 
+def test_a_model_with_offloaded_layers_takes_the_stock_path():
+    model, batch = tiny.model().eval(), encode("bert")
+    expected = stock(model, batch, "cls")
+    places = dict.fromkeys(["bert.embeddings", "bert.encoder.layer.0", "bert.pooler", "classifier"], "cpu")
+    accelerate.dispatch_model(model, places | {"bert.encoder.layer.1": "disk"}, offload_dir="offloaded")
+    assert "device map" in why_padded(model, batch)
+    tiny.assert_same(list(features(model, batch)), list(expected))
+
+
 MODELS = {family: tiny.model(family).eval() for family in tiny.PACKED}
 
 
@@ -124,10 +134,14 @@ def test_long_texts_of_one_length_go_in_several_blocks_with_the_same_gradients(f
     tiny.assert_same(with_gradients(features, model, batch, "cls"), with_gradients(stock, model, batch, "cls"))
 
 
-@given(st.lists(st.integers(1, 200), min_size=1, max_size=70))
-def test_layout_gives_each_token_its_own_slot_within_one_row(lengths):
-    layout = plan(lengths, torch.device("cpu"))
-    assert len(set(layout.slots.tolist())) == sum(lengths)
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=70), st.booleans())
+def test_layout_gives_each_token_its_own_slot_within_one_row(lengths, few_shapes):
+    layout = plan(lengths, torch.device("cpu"), few_shapes)
+    numbered = torch.arange(1, 200 * len(lengths) + 1).view(-1, 200)
+    spread = layout.spread(numbered)
+    assert spread.count_nonzero() == sum(lengths)
+    for text, (start, length) in enumerate(zip(layout.starts, lengths, strict=True)):
+        assert torch.equal(spread[start : start + length], numbered[text, :length])
     row_of_slot = [
         (at, row) for at, block in enumerate(layout.blocks) for row in range(block.rows) for _ in range(block.width)
     ]

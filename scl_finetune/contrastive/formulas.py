@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 from ..options import Distance, Mining, Reduction
-from .pairs import Pairs
+from .pairs import Pairs, selection
 
 
 def reduce(losses: Tensor, reduction: Reduction) -> Tensor:
@@ -17,7 +17,8 @@ def _usable(pairs: Pairs, needs_negative: bool = False) -> Pairs:
     keep = pairs.positive.sum(1) > 0
     if needs_negative:
         keep &= pairs.negative.any(1)
-    return Pairs(*(part[keep] for part in pairs))
+    rows = selection(keep)
+    return Pairs(*(part[rows] for part in pairs))
 
 
 def _log_sum_exp(scores: Tensor, included: Tensor) -> Tensor:

@@ -25,6 +25,11 @@ class Pairs(NamedTuple):
     negative: Tensor
 
 
+def selection(mask: Tensor) -> Tensor | slice:
+    """Indexing by a mask copies, and waits for a GPU each time. Most masks here keep everything."""
+    return slice(None) if mask.all() else mask
+
+
 def unit(embeddings: Tensor) -> Tensor:
     """l2-normalise in at least float32. A zero vector stays zero, with a finite gradient."""
     embeddings = embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))

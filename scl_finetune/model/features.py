@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..options import Pooling
 from .families import family_of, unwrap
-from .packing import packed_pass
+from .graphs import Graphs
+from .packing import pack, packed_pass
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -28,8 +29,10 @@ def reads_last_token(model: Any) -> bool:
 
 def why_padded(model: Any, batch: Mapping[str, Tensor]) -> str | None:
     """The reason that this batch must take the stock path, if there is one."""
-    if family_of(model) is None:
+    if (family := family_of(model)) is None:
         return f"packing is not proven for {type(model).__name__}"
+    if any(hasattr(layer, "_hf_hook") for layer in family.layers):
+        return "a device map moves the model's layers"
     if others := batch.keys() - TOKEN_INPUTS:
         return f"the batch has {', '.join(sorted(others))}"
     mask = batch.get("attention_mask")
@@ -52,11 +55,17 @@ def _padded_pass(model: Any, batch: Mapping[str, Tensor], pooling: Pooling) -> t
     return hidden.gather(1, position[:, None, None].expand(-1, 1, hidden.shape[2]))[:, 0], logits
 
 
-def features(model: Any, batch: Mapping[str, Tensor], pooling: Pooling = "cls", packing: bool = True) -> Features:
+def features(
+    model: Any,
+    batch: Mapping[str, Tensor],
+    pooling: Pooling = "cls",
+    packing: bool = True,
+    graphs: Graphs | None = None,
+) -> Features:
     family = family_of(model) if packing and not why_padded(model, batch) else None
     if family:
-        lengths = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).long().sum(1).tolist()
-        outputs = packed_pass(family, batch, lengths, pooling)
+        run = graphs.packed_pass if graphs else packed_pass
+        outputs = run(family, *pack(family, batch, few_shapes=graphs is not None), pooling)
     else:
         outputs = _padded_pass(model, batch, pooling)
     return Features(*(output.to(torch.promote_types(output.dtype, torch.float32)) for output in outputs))

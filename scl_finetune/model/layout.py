@@ -8,8 +8,10 @@ import heapq
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 # On a CPU, texts of one length repay an attention call of their own from this many tokens. A GPU wants one call.
 OWN_BLOCK_TOKENS = 128
@@ -17,6 +19,8 @@ OWN_BLOCK_TOKENS = 128
 COSTLY_WIDTH = 600
 # On a CPU a block holds about this many scores a head, so that they stay in the cache.
 CPU_BLOCK_SCORES = 2**16
+# A GPU's attention works in tiles of about this many tokens, so a narrower row saves nothing.
+NARROWEST_ROUND_ROW = 64
 
 
 class Block(NamedTuple):
@@ -28,12 +32,13 @@ class Block(NamedTuple):
 class Layout(NamedTuple):
     blocks: list[Block]
     starts: Tensor  # each text's first slot
-    slots: Tensor  # each real token's slot, in the batch's order
+    lengths: Tensor
     owners: Tensor  # each slot's text; the number of texts marks an unused slot
+    columns: Tensor  # each slot's place in its text
 
-    def spread(self, values: Tensor, unused: int = 0) -> Tensor:
-        """One value for each real token becomes one for each slot."""
-        return values.new_full(self.owners.shape, unused).index_copy_(0, self.slots, values)
+    def spread(self, padded: Tensor) -> Tensor:
+        """Values of … × texts × columns become … × slots, with 0 in unused slots."""
+        return pad(padded, (0, 0, 0, 1))[..., self.owners, self.columns]
 
     def masks(self, dtype: torch.dtype) -> list[Tensor | None]:
         """For each block, an additive mask that keeps its texts apart. Unused slots attend to each other."""
@@ -70,13 +75,29 @@ def _pack(lengths: list[int]) -> tuple[Block, list[tuple[int, int]]]:
     return min(trials, key=lambda trial: trial[0].rows * trial[0].width * (COSTLY_WIDTH + trial[0].width))
 
 
-def plan(lengths: list[int], device: torch.device) -> Layout:
+def _round_up(number: int, digits: int) -> int:
+    """To this many leading binary digits."""
+    step = 1 << max(0, number.bit_length() - digits)
+    return -(-number // step) * step
+
+
+def _pack_round(lengths: list[int]) -> tuple[Block, list[tuple[int, int]]]:
+    width = _round_up(max(lengths[0], NARROWEST_ROUND_ROW), 1)
+    rows = _round_up(-(-sum(lengths) // width), 3)
+    while (trial := _deal(lengths, rows))[0].width > width:
+        rows = _round_up(rows + 1, 3)
+    return Block(rows, width, mixed=True), trial[1]
+
+
+def plan(lengths: list[int], device: torch.device, few_shapes: bool = False) -> Layout:
+    """With `few_shapes` there is one block of a round size, which many batches share."""
     by_length = defaultdict(list)
     for text, length in enumerate(lengths):
         by_length[length].append(text)
     blocks, starts, rest, used = [], [0] * len(lengths), [], 0
     for length, texts in sorted(by_length.items(), reverse=True):
-        if len(by_length) == 1 or (device.type == "cpu" and length * len(texts) >= OWN_BLOCK_TOKENS):
+        apart = len(by_length) == 1 or (device.type == "cpu" and length * len(texts) >= OWN_BLOCK_TOKENS)
+        if apart and not few_shapes:
             most = max(1, CPU_BLOCK_SCORES // length**2) if device.type == "cpu" else len(texts)
             blocks += [Block(min(most, len(texts) - at), length, mixed=False) for at in range(0, len(texts), most)]
             for text in texts:
@@ -84,12 +105,15 @@ def plan(lengths: list[int], device: torch.device) -> Layout:
         else:
             rest += texts
     if rest:
-        block, places = _pack([lengths[text] for text in rest])
+        block, places = (_pack_round if few_shapes else _pack)([lengths[text] for text in rest])
         blocks.append(block)
         for text, (row, column) in zip(rest, places, strict=True):
             starts[text] = used + row * block.width + column
-    counts, first = torch.tensor(lengths), torch.tensor(starts)
-    texts_of_tokens = torch.repeat_interleave(counts)
-    slots = torch.arange(len(texts_of_tokens)) + (first - counts.cumsum(0) + counts)[texts_of_tokens]
-    owners = torch.full((sum(sizes(blocks)),), len(lengths)).index_copy_(0, slots, texts_of_tokens)
-    return Layout(blocks, first.to(device), slots.to(device), owners.to(device))
+    counts, first = np.array(lengths), np.array(starts)
+    texts_of_tokens = np.arange(len(lengths)).repeat(counts)
+    columns = np.arange(len(texts_of_tokens)) - (counts.cumsum() - counts)[texts_of_tokens]
+    places_of_slots = np.zeros((2, sum(sizes(blocks))), dtype=np.int64)
+    places_of_slots[0] = len(lengths)
+    places_of_slots[:, first[texts_of_tokens] + columns] = texts_of_tokens, columns
+    joined = torch.from_numpy(np.concatenate([first, counts, *places_of_slots])).to(device)  # one transfer
+    return Layout(blocks, *joined.split([len(lengths)] * 2 + [sum(sizes(blocks))] * 2))

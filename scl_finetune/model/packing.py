@@ -56,7 +56,7 @@ def _layer(
     p = family.attention_dropout(layer) if layer.training else 0.0
     context = _attention(heads, family.config.num_attention_heads, layout.blocks, masks, p, read is not None)
     if read is not None:
-        context, hidden = context[read], hidden[read]
+        context, hidden = context.index_select(0, read), hidden.index_select(0, read)
     with kernels(hidden, layer.training):
         return family.after_attention(layer, context, hidden)
 
@@ -80,18 +80,19 @@ def traceable_pass(family: Bert, batch: Mapping[str, Tensor]) -> tuple[Tensor, T
     return hidden[:, 0], family.head(hidden[:, 0])
 
 
-def packed_pass(
-    family: Bert, batch: Mapping[str, Tensor], lengths: list[int], pooling: Pooling
-) -> tuple[Tensor, Tensor]:
-    """The pooled embedding and the logits of a batch that is padded on the right."""
+def pack(family: Bert, batch: Mapping[str, Tensor], few_shapes: bool = False) -> tuple[Layout, Tensor]:
+    """For a batch that is padded on the right: its layout, and each slot's id, type and position."""
     input_ids = batch["input_ids"]
-    layout = plan(lengths, input_ids.device)
-    counts = torch.tensor(lengths, device=input_ids.device)
-    real = (torch.arange(input_ids.shape[1], device=input_ids.device) < counts[:, None]).flatten().nonzero()[:, 0]
+    lengths = batch.get("attention_mask", torch.ones_like(input_ids)).long().sum(1).tolist()
+    layout = plan(lengths, input_ids.device, few_shapes)
     types = batch.get("token_type_ids", torch.zeros_like(input_ids))
-    tokens = (layout.spread(part.flatten()[real])[None] for part in (input_ids, types, family.positions(input_ids)))
-    with kernels(real, family.base.training):
-        hidden = family.embed(*tokens)[0]
+    return layout, layout.spread(torch.stack([input_ids, types, family.positions(input_ids)]))
+
+
+def packed_pass(family: Bert, layout: Layout, tokens: Tensor, pooling: Pooling) -> tuple[Tensor, Tensor]:
+    """The pooled embedding and the logits. It never waits for the device, so it can be recorded."""
+    with kernels(layout.owners, family.base.training):
+        hidden = family.embed(*tokens[:, None])[0]
 
     masks = {
         kind: _masks(family, kind, layout, hidden) for kind in sorted(set(map(family.attention_kind, family.layers)))
@@ -106,12 +107,9 @@ def packed_pass(
             hidden = step(hidden)
     hidden = family.after_layers(hidden)
 
-    pooled = {"cls": hidden[layout.starts] if needs_mean else hidden}
+    pooled = {"cls": hidden.index_select(0, layout.starts) if needs_mean else hidden}
     if needs_mean:
-        sums = hidden.new_zeros(
-            len(lengths) + 1, hidden.shape[1], dtype=torch.promote_types(hidden.dtype, torch.float32)
-        )
-        pooled["mean"] = (sums.index_add(0, layout.owners, hidden.to(sums.dtype))[:-1] / counts[:, None]).to(
-            hidden.dtype
-        )
+        exact = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+        sums = exact.new_zeros(len(layout.lengths) + 1, hidden.shape[1]).index_add(0, layout.owners, exact)
+        pooled["mean"] = (sums[:-1] / layout.lengths[:, None]).to(hidden.dtype)
     return pooled[pooling], family.head(pooled[family.head_pooling])

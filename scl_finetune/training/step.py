@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from ..contrastive.gather import gather
 from ..contrastive.negatives import Queue, follow
-from ..contrastive.pairs import Batch, Pairs, extend, relate, separation, unit, within
+from ..contrastive.pairs import Batch, Pairs, extend, relate, selection, separation, unit, within
 from ..errors import SCLError, log
 from ..model.batching import chunks, joined
 from ..model.families import family_of, unwrap
 from ..model.features import Features, features, why_padded
+from ..model.graphs import Graphs
 from ..model.load import length_limit
 from ..options import Objective
 from . import gradcache
@@ -27,21 +28,32 @@ from .views import TEXTS_A_ROW, Inputs, Views, make_views, view_count
 class Encoder(nn.Module):
     """What accelerate and DDP wrap in place of the user's model, which thus stays as it is."""
 
-    def __init__(self, model: nn.Module, projection: nn.Module | None, objective: Objective) -> None:
+    def __init__(
+        self, model: nn.Module, projection: nn.Module | None, objective: Objective, graphs: Graphs | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.projection, self.objective = model, projection, objective
+        self.model, self.projection, self.objective, self.graphs = model, projection, objective, graphs
 
     def forward(self, inputs: Inputs) -> Features:
-        embedding, logits = features(self.model, inputs, self.objective.pooling, self.objective.packing)
+        graphs = self.graphs if self.training and torch.is_grad_enabled() else None
+        embedding, logits = features(self.model, inputs, self.objective.pooling, self.objective.packing, graphs)
         return Features(self.projection(embedding).float() if self.projection and self.training else embedding, logits)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """On a CPU, clearing a gradient costs far less than the page faults of a new one each step."""
-        if not (self.objective.packing and family_of(self.model) and unwrap(self.model).device.type == "cpu"):
+        """Gradients stay in place: graphs write there, and on a CPU a new one each step costs many page faults."""
+        on_cpu = self.objective.packing and family_of(self.model) and unwrap(self.model).device.type == "cpu"
+        if not (on_cpu or self.graphs):
             return super().zero_grad(set_to_none)
+        kept = []
         for parameter in self.parameters():
-            if parameter.requires_grad:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+            if not parameter.requires_grad:
+                parameter.grad = None
+            elif parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            else:
+                kept.append(parameter.grad)
+        if kept:
+            torch._foreach_zero_(kept)
 
 
 class Step:
@@ -111,7 +123,7 @@ class Step:
     def _labelled(self, labels: Tensor) -> Tensor | slice:
         """Rows labelled -100, or -1 in a hidden test split, take no part."""
         by_number = self.objective.mode == "supervised" and labels.ndim == 1 and not labels.is_floating_point()
-        return labels >= 0 if by_number else slice(None)
+        return selection(labels >= 0) if by_number else slice(None)
 
     def _mix(
         self, queries: Batch, logits: Tensor, is_first: Tensor, keys: Batch | None = None, stored: Batch | None = None
@@ -147,10 +159,10 @@ class Step:
             embedding = self._without_gradient(self.key_encoder, others.inputs).embedding
             keys = Batch(*map(gather, (embedding, others.labels, others.ids)))
             keys, views = keys.rows(self._labelled(keys.labels)), views.rows(views.is_first)
-        own_logits = []
+        own_logits, rows = [], int(views.is_first.sum())
 
         def loss_of(outputs: Features) -> Tensor:
-            own_logits.append(outputs.logits[views.is_first])
+            own_logits.append(outputs.logits[:rows])
             queries = Batch(*map(gather, (outputs.embedding, views.labels, views.ids)))
             is_first = gather(views.is_first.long()).bool()
             stored = self.queue.draw(self.objective.queue_sample, number) if self.queue else None

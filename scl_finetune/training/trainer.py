@@ -15,7 +15,8 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from ..data.labels import class_sizes, strata
 from ..errors import SCLError, log
 from ..manifest import save_for_sentence_transformers
-from ..model.families import unwrap
+from ..model.families import family_of, unwrap
+from ..model.graphs import Graphs
 from ..model.load import length_limit
 from ..model.surgery import last_linear
 from ..options import Objective
@@ -157,7 +158,18 @@ class SCLTrainer(SafeTrainer):
         if self.args.n_gpu > 1:
             log.info("Training on one GPU. To use them all, start with torchrun or accelerate launch.")
         # A fresh wrapper, because accelerate binds autocast into its forward.
-        return self.accelerator.prepare_model(Encoder(self.model, self.projection, self.scl))
+        graphs = Graphs(self.args.device) if self._can_use_graphs() else None
+        return self.accelerator.prepare_model(Encoder(self.model, self.projection, self.scl, graphs))
+
+    def _can_use_graphs(self) -> bool:
+        """They need one backward pass straight after each forward pass, and DDP would not see their gradients."""
+        steps_are_ours = all(
+            getattr(getattr(self, name), "__func__", None) is getattr(SCLTrainer, name)
+            for name in ("compute_loss", "training_step")
+        )
+        wanted = self.scl.cuda_graphs and self.scl.packing and family_of(self.model) is not None
+        one_gpu = self.args.device.type == "cuda" and self.args.world_size == 1
+        return wanted and one_gpu and steps_are_ours and not self.scl.chunk_size
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         is_new = self.optimizer is None
