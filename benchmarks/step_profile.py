@@ -22,6 +22,7 @@ KINDS = {
 
 class Profiled(Clock):
     def __init__(self):
+        super().__init__()
         self.profiler = torch.profiler.profile()
 
     def on_step_end(self, args, state, control, **_):
@@ -40,7 +41,7 @@ def profile(data, model_name, steps):
     clock = Profiled()
     SCLTrainer(model, args, train_dataset=rows, processing_class=tokenizer, callbacks=[clock]).train()
     own = pd.Series({event.key: event.self_cpu_time_total / 1e6 for event in clock.profiler.key_averages()})
-    own["outside any operator"] = clock.end - clock.start - own.sum()
+    own["outside any operator"] = clock.seconds() - own.sum()
     kinds = own.groupby(lambda name: next(kind for kind, pattern in KINDS.items() if re.search(pattern, name)))
     return 100 * kinds.sum()[list(KINDS)] / own.sum()
 

@@ -24,15 +24,26 @@ CASES = [
     *((model, "sst2", batch, steps) for model, steps in [(MINILM, 25), (BERT, 8)] for batch in (16, 8)),
     *((MINILM, task, batch, 6) for task, batch in [("mrpc", 32), ("rte", 32), ("bbc_news", 8)]),
 ]
+# A GPU's steps are short, so it takes the whole group several times, and the first pass is the warm-up.
+GPU_PASSES = 3
+GPU_CASES = [
+    *((model, task, 32, GROUPED_BATCHES) for model in (MINILM, BERT) for task in ("sst2", "banking77")),
+    *((BERT, task, batch, GROUPED_BATCHES) for task, batch in [("sst2", 256), ("rte", 32), ("bbc_news", 16)]),
+]
 
 
 class Clock(transformers.TrainerCallback):
+    def __init__(self, warm_up=WARM_UP):
+        self.warm_up, self.times = warm_up, []
+
     def on_step_end(self, args, state, control, **_):
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.end = time.perf_counter()
-        if state.global_step == WARM_UP:
-            self.start = self.end
+        if state.global_step in (self.warm_up, state.max_steps):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            self.times.append(time.perf_counter())
+
+    def seconds(self):
+        return self.times[-1] - self.times[0]
 
 
 def rows_of(data, model_name, task, batch, steps, grouped):
@@ -52,7 +63,8 @@ def rows_of(data, model_name, task, batch, steps, grouped):
 
 def multiply_rate(width, device, dtype):
     """The best rate, in operations a second, of a large product by any route that torch has."""
-    left, right = (torch.randn(rows, width, device=device, dtype=dtype) for rows in (2048, 4 * width))
+    tokens = 2048 if device == "cpu" else 2**17
+    left, right = (torch.randn(rows, width, device=device, dtype=dtype) for rows in (tokens, 4 * width))
     times = []
     for route in [torch.nn.functional.linear, *[kernels._times_transposed] * (device == "cpu")] * 10:
         start = time.perf_counter()
@@ -83,29 +95,43 @@ def check_packing(model, tokenizer, rows, precision):
 
 def train(data, model_name, task, batch, steps, contender, precision):
     tokenizer, rows, classes = rows_of(data, model_name, task, batch, steps, contender == "grouped")
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(model_name, num_labels=classes)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        model_name, num_labels=classes, use_kernels=False
+    )
+    device, passes, warm_up = "cpu", 1, WARM_UP
+    if torch.cuda.is_available():
+        device, passes, warm_up = "cuda", GPU_PASSES, steps
     if contender == "check":
         return {"gradient_error_ppm": 1e6 * check_packing(model.to(device), tokenizer, rows, precision)}
     if contender == "ours on MKL":
         kernels.onednn_is_faster = lambda: False
     ours = contender.startswith("ours")
+    timed = rows.select(range(WARM_UP * batch, len(rows)))
+    if device == "cuda":
+        rows = timed
+        # The stock Trainer at its best: by default it waits for cuDNN to plan each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(ours)
     args = (SCLTrainingArguments if ours else transformers.TrainingArguments)(
         scratch(),
         per_device_train_batch_size=batch,
-        num_train_epochs=1,
+        num_train_epochs=passes,
         train_sampling_strategy="sequential",
         save_strategy="no",
         disable_tqdm=True,
         use_cpu=device == "cpu",
         **({} if precision == "fp32" else {precision: True}),
+        **({"cuda_graphs": False} if contender == "ours without graphs" else {}),
     )
-    clock, kind = Clock(), SCLTrainer if ours else transformers.Trainer
-    kind(model, args, train_dataset=rows, processing_class=tokenizer, callbacks=[clock]).train()
-    figures = {"step_seconds": (clock.end - clock.start) / steps, "megabytes": peak_megabytes()}
+    clock, kind = Clock(warm_up), SCLTrainer if ours else transformers.Trainer
+    result = kind(model, args, train_dataset=rows, processing_class=tokenizer, callbacks=[clock]).train()
+    figures = {
+        "step_seconds": clock.seconds() / (result.global_step - warm_up),
+        "all_seconds": result.metrics["train_runtime"],
+        "megabytes": peak_megabytes(),
+    }
     if contender == "ours":
         weights = sum(weight.numel() for weight in model.base_model.encoder.parameters() if weight.ndim == 2)
-        tokens = sum(map(len, rows[WARM_UP * batch :]["input_ids"])) / steps
+        tokens = sum(map(len, timed["input_ids"])) / steps
         dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
         figures["limit_seconds"] = 6 * weights * tokens / multiply_rate(model.config.hidden_size, device, dtype)
     return figures
@@ -119,24 +145,17 @@ if __name__ == "__main__":
     results, gpu = Results(options.results, f"training_speed_{options.precision}"), torch.cuda.is_available()
     for model_name in (MINILM, BERT):
         print(model_name, in_fresh_process(train, options.data, model_name, "sst2", 8, 1, "check", options.precision))
-    for model_name, task, batch, steps in CASES:
+    for model_name, task, batch, steps in GPU_CASES if gpu else CASES:
         contenders = [
             "stock",
             "ours",
             "grouped",
+            *["ours without graphs"] * (gpu and (task, batch) == ("sst2", 32)),
             *["ours on MKL"] * (batch == 32 and not gpu and kernels.onednn_is_faster()),
         ]
         for number in range(options.rounds):
             for contender in contenders:
-                work = (
-                    options.data,
-                    model_name,
-                    task,
-                    batch,
-                    GROUPED_BATCHES if gpu else steps,
-                    contender,
-                    options.precision,
-                )
+                work = options.data, model_name, task, batch, steps, contender, options.precision
                 results.measure(
                     in_fresh_process,
                     train,

@@ -95,7 +95,9 @@ def _fingerprint(model: nn.Module) -> list[Any] | None:
             if weight is None:
                 continue
             gradient = weight.grad
-            if weight.requires_grad and (gradient is None or weight._backward_hooks or weight._post_accumulate_grad_hooks):
+            if weight.requires_grad and (
+                gradient is None or weight._backward_hooks or weight._post_accumulate_grad_hooks
+            ):
                 return None
             facts += weight.data_ptr(), weight.requires_grad and gradient.data_ptr()
     return facts

@@ -7,17 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..options import Pooling
 from .families import Bert, Heads
 from .kernels import dropout, kernels
 from .layout import Block, Layout, additive, plan, sizes
 
+# Not cuDNN's, which spends 0.2 s or more on each new shape, and packed batches have many.
+READY_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float) -> Tensor:
     if mask is not None:
         mask = mask.to(query.dtype)
-    if p == 0 or query.device.type != "cpu":
+    if query.is_cuda:
+        with sdpa_kernel(READY_ATTENTION):
+            return functional.scaled_dot_product_attention(query, key, value, mask, p)
+    if p == 0 or not query.is_cpu:
         return functional.scaled_dot_product_attention(query, key, value, mask, p)
     # With dropout, torch's CPU attention is these same steps around a far slower mask.
     scores = (query * query.shape[-1] ** -0.5) @ key.mT
