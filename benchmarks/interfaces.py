@@ -5,11 +5,13 @@ import time
 from functools import cache
 from pathlib import Path
 
+import torch
 import transformers
 from common import MINILM, Results, arguments, load, made_up, scratch, tiny_model, whole_process
 
 from scl_finetune import Predictor, export, finetune
 
+GPU = torch.cuda.is_available()
 ONE_JOB = Path(__file__).with_name("one_job.py")
 OURS = ["command", "finetune", "estimator", "scl_trainer"]
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -35,9 +37,8 @@ def stock_shaped(data):
 
 def best_batch(run, texts):
     classify = transformers.pipeline("text-classification", str(run))
-    return min(
-        (4, 8, 16, 32, 64), key=lambda size: seconds(lambda: classify(texts[:384], batch_size=size, truncation=True))
-    )
+    sizes, some = ((32, 64, 128, 256, 512), texts[:1024]) if GPU else ((4, 8, 16, 32, 64), texts[:384])
+    return min(sizes, key=lambda size: seconds(lambda: classify(some, batch_size=size, truncation=True)))
 
 
 def deployed(run, test, kind):
@@ -108,7 +109,7 @@ if __name__ == "__main__":
             rows("clinc150", 10_000),
             lambda: 64,
         )
-    for kind in ("pipeline", "torch", "onnx", "int8") if "deploy" in options.parts else []:
+    for kind in ["pipeline", "torch", *["onnx", "int8"] * (not GPU)] if "deploy" in options.parts else []:
         results.measure(
             lambda kind=kind: deployed(run(), load(data, "banking77", "test"), kind),
             case="3,080 texts, loaded",

@@ -56,7 +56,8 @@ class _Recording:
             live = [pair for pair in zip(outputs, self.output_gradients, strict=True) if pair[0].requires_grad]
             ends, seeds = zip(*live, strict=True)
             gradients = torch.autograd.grad(ends, list(aliases.values()), seeds, materialize_grads=True)
-            torch._foreach_add_([weight.grad for weight in trained.values()], gradients)
+            totals: list[Any] = [weight.grad for weight in trained.values()]
+            torch._foreach_add_(totals, list(gradients))
 
 
 class _Replay(torch.autograd.Function):
