@@ -10,6 +10,7 @@ from scl_finetune.model.families import family_of
 from scl_finetune.model.features import features, why_padded
 from scl_finetune.model.layout import plan
 from scl_finetune.model.packing import traceable_pass
+from scl_finetune.model.walk import weights_of
 
 TEXTS = tiny.demo().text.tolist()
 # Short texts that share rows, equal ones that get a block of their own, and one long one.
@@ -183,3 +184,10 @@ def test_attention_with_dropout_keeps_texts_apart_and_replays_under_checkpointin
         results.append(with_gradients(features, model, batch, "cls"))
         model.activation_checkpointing_enable()
     tiny.assert_same(*results)
+
+
+def test_the_quick_walk_finds_torchs_weights_and_a_tied_one_once():
+    model = tiny.model()
+    first, second = model.bert.encoder.layer[:2]
+    second.output.dense.weight, second.intermediate = first.output.dense.weight, first.intermediate
+    assert sorted(map(id, weights_of(model))) == sorted(map(id, model.parameters()))

@@ -15,6 +15,7 @@ from ..options import Pooling
 from .families import Bert
 from .layout import Layout
 from .packing import packed_pass
+from .walk import modules_of
 
 # Recording costs a few steps' time, so a shape must first come this often.
 SIGHTINGS = 3
@@ -78,10 +79,8 @@ class _Replay(torch.autograd.Function):
 def _fingerprint(model: nn.Module) -> list[Any] | None:
     """All that a recording takes as fixed, or None if the model now does something that one would miss."""
     facts: list[Any] = [torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")]
-    modules: list[Any] = [model]
-    for module in modules:  # a third of the time of model.modules(), and this runs every step
+    for module in modules_of(model):
         state = vars(module)
-        modules += filter(lambda child: child is not None, state["_modules"].values())
         if (
             not type(module).__module__.startswith(KNOWN_MODULES)
             or state["_forward_hooks"]

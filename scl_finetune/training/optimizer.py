@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..model.walk import weights_of
+
 
 def give_own_rate(optimizer: Any, module: nn.Module, learning_rate: float) -> None:
     own = set(module.parameters())
@@ -20,7 +22,7 @@ def can_clip_in_step(optimizer: Any) -> bool:
 
 def clip_in_step(optimizer: Any, model: nn.Module, max_norm: float) -> Tensor:
     """Fused AdamW divides gradients by `grad_scale` as it reads them, which saves a pass. Gives their norm."""
-    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    gradients = [gradient for weight in weights_of(model) if (gradient := weight.grad) is not None]
     if all(gradient.is_cpu and gradient.dtype == torch.float32 for gradient in gradients):
         # BLAS's dot product is threaded and vectorised, which torch's CPU norm is not.
         norm = torch.stack([flat @ flat for flat in map(torch.flatten, gradients)]).sum().sqrt()

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from accelerate import Accelerator
@@ -18,6 +18,7 @@ from ..model.families import family_of, unwrap
 from ..model.features import Features, features, why_padded
 from ..model.graphs import Graphs
 from ..model.load import length_limit
+from ..model.walk import modules_of, weights_of
 from ..options import Objective
 from . import gradcache
 from .augment import edited, make_edit
@@ -39,13 +40,18 @@ class Encoder(nn.Module):
         embedding, logits = features(self.model, inputs, self.objective.pooling, self.objective.packing, graphs)
         return Features(self.projection(embedding).float() if self.projection and self.training else embedding, logits)
 
+    def train(self, mode: bool = True) -> Self:
+        """Trainer calls this every step, and looking costs far less than setting."""
+        is_set = self.graphs and all(module.training == mode for module in modules_of(self))
+        return self if is_set else super().train(mode)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Gradients stay in place: graphs write there, and on a CPU a new one each step costs many page faults."""
         on_cpu = self.objective.packing and family_of(self.model) and unwrap(self.model).device.type == "cpu"
         if not (on_cpu or self.graphs):
             return super().zero_grad(set_to_none)
         kept = []
-        for parameter in self.parameters():
+        for parameter in weights_of(self):
             if not parameter.requires_grad:
                 parameter.grad = None
             elif parameter.grad is None:
