@@ -183,7 +183,7 @@ def test_multi_label_learns_and_keeps_its_thresholds(train):
     table = pd.DataFrame(
         {"text": [" ".join([TEXTS[at].split()[0], *own, str(at)]) for at, own in enumerate(labels)], "labels": labels}
     )
-    run = train(train=table[:250], test=table[250:], report=True, **LEARNING)
+    run = train(train=table[:250], test=table[250:], report=True, **LEARNING | {"max_steps": 150})
     predictor = run.predictor()
     assert run.metrics["test"]["macro_f1"] > 0.9 and predictor.evaluate(table[250:]) == run.metrics["test"]
     probabilities = stock_probabilities(run.path, list(table.text[:20]), sorted(words))
