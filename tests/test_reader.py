@@ -142,6 +142,8 @@ def test_long_rows_come_in_small_chunks():
         ("a.csv", "text,label\none,a\ntwo,b\nthr", "line 4: 1 cells"),
         ("a.csv", 'text,label\none,a\n"two,b\nthree,a\n', "line 3: a quote"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
+        ("a.csv", "```csv\r\ntext\r\none\r\n```", "code fence"),
+        ("a.jsonl", '```\n{"text": "a"}\n```\n', "code fence"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-20], "Cannot read"),
         ("a.parquet", "not parquet", "Cannot read"),
         ("a.xlsx", "not a sheet", "Cannot read"),
