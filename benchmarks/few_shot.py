@@ -93,7 +93,8 @@ if __name__ == "__main__":
                 Results(options.results, "label_names").measure(
                     names_used, train, seed, kind, task=task, seed=seed, names=kind
                 )
-    for task, seed in [("sst2", 0), ("sst2", 1), ("sst2", 2), ("ag_news", 0)] if "64" in options.parts else []:
+    # On sst2 the samples differ by more than the methods do.
+    for task, seed in [*(("sst2", seed) for seed in range(10)), ("ag_news", 0)] if "64" in options.parts else []:
         measure("ours", changed, task, 64, seed, {})
         measure("ours, all rows", changed, task, 64, seed, ALL_ROWS)
         measure("plain CE, all rows", changed, task, 64, seed, PLAIN_CE | ALL_ROWS)
