@@ -9,6 +9,7 @@ from common import MINILM, Results, arguments, load, scratch
 
 from scl_finetune import finetune
 from scl_finetune.data.corpus import load_corpus
+from scl_finetune.experiments.compare import paired_interval
 from scl_finetune.fitting import fit
 from scl_finetune.training.job import prepare, settled
 
@@ -105,6 +106,11 @@ if __name__ == "__main__":
     table = results.frame()
     with pd.option_context("display.width", 200, "display.max_columns", 30):
         print((100 * table.pivot_table("accuracy", ["model", "shots", "task"], "method")).round(1))
+        if "64" in options.parts:
+            paired = 100 * table.query("task == 'sst2' and shots == 64").pivot_table("accuracy", "seed", "method")
+            for method in ("ours", "ours, all rows"):
+                lead = (paired[method] - paired.setfit).to_numpy()
+                print(f"sst2, {method}, less SetFit: {lead.mean():+.1f}", np.round(paired_interval(lead), 1))
         if "seconds" in table:
             timed = table.query("seed == 0 and shots < 64")
             print(timed.pivot_table("seconds", "task", "method", "sum", margins=True).round(1))
