@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -270,6 +271,28 @@ def test_the_recipe_has_no_cliff():
 
     by_rows = np.array([chosen(int(rows)) for rows in np.geomspace(8, 1e6, 400)])
     assert abs(np.log(by_rows[1:] / by_rows[:-1])).max() < np.log(1.2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "given", "epochs", "dropout"),
+    [
+        (1000, {}, {}, 4.4, True),
+        (2000, {}, {}, 2.8, True),
+        (6000, {}, {}, 1.5, False),
+        (100_000, {}, {}, 1, False),
+        (6000, {}, {"views": 2}, 1.5, True),
+        (6000, {}, {"max_steps": 1875}, 10, True),
+        (6000, {"own_pooling": None}, {}, 2.2, True),
+        (6000, {"pairs": True}, {}, 2.2, True),
+        (6000, {"multi_label": True}, {}, 2.2, True),
+    ],
+)
+def test_a_sentence_encoder_trains_briefly_on_plenty_of_rows(rows, changes, given, epochs, dropout):
+    shape = replace(recipe.Shape(rows, np.full(4, rows // 4), 0, False, False, "mean", True, 384, 6), **changes)
+    options = Options(**given)
+    chosen = recipe.for_model(shape, options) | recipe.for_schedule(shape, options, given, 1) | given
+    assert chosen["max_steps"] * chosen["batch_size"] / rows == pytest.approx(epochs, abs=0.06)
+    assert chosen["dropout"] == dropout
 
 
 def test_many_classes_lower_lambda_gradually_and_switch_dropout_off():

@@ -24,7 +24,7 @@ from .ledger import refuse_run_options
 
 # Two classes may be one when this share of each one's rows lie nearest to a row of the other.
 MERGE_SHARE = 0.2
-# A judge need not be the best model: on a large fold it stops after so many rows, but sees each once.
+# A judge need not be the best model: on a large fold it sees so many rows, and each at least once.
 LARGE_FOLD, ROWS_SEEN = 5500, 12_000
 
 

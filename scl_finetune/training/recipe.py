@@ -29,6 +29,10 @@ ROWS_TO_PICK_BY = 1000
 LARGE_BATCH = 256
 FEW_ROWS = 1024
 FEW_CLASSES, MANY_CLASSES = 10, 50
+# A sentence encoder learns most of what plenty of rows can teach in this many epochs.
+QUICK_EPOCHS = 1.5
+# A run of up to this many epochs has no time to overfit, and dropout only holds it back.
+BRIEF_EPOCHS = 2
 
 
 @dataclass
@@ -52,6 +56,11 @@ class Shape:
     def has_rare_class(self) -> bool:
         return bool(len(self.class_sizes)) and self.class_sizes.min() < RARE_SHARE * self.class_sizes.mean()
 
+    @property
+    def learns_quickly(self) -> bool:
+        """A sentence encoder starts near a task of one text and one label."""
+        return self.own_pooling is not None and not self.pairs and not self.multi_label
+
 
 def _rate_scale(shape: Shape, options: Options) -> float:
     """Wider and deeper models need smaller steps: 1 for MiniLM, 0.25 for a base model. Adapters need larger ones."""
@@ -67,6 +76,13 @@ def _ramp(rows: float, few: int, many: int) -> float:
     return float(np.interp(math.log(rows), [math.log(few), math.log(many)], [0, 1]))
 
 
+def _rows_to_see(shape: Shape) -> float:
+    usual = 70 * shape.rows**0.6
+    # The first term meets `usual` at FEW_ROWS.
+    quick = max(70 * FEW_ROWS**0.6 * (shape.rows / FEW_ROWS) ** (1 / 3), QUICK_EPOCHS * shape.rows)
+    return max(min(usual, quick) if shape.learns_quickly else usual, shape.rows)
+
+
 def for_model(shape: Shape, options: Options) -> dict[str, Any]:
     if options.mode == "simcse":
         # Two views of a text share its length, which the encoder learns to match by unless most lengths are equal.
@@ -79,12 +95,14 @@ def for_model(shape: Shape, options: Options) -> dict[str, Any]:
     # A plain model's [CLS] means little until it has seen a few thousand rows.
     averaged = shape.own_pooling == "mean" or (shape.own_pooling is None and shape.rows < 2000 and not shape.pairs)
     fine_grained = shape.rows <= FEW_ROWS and len(shape.class_sizes) >= MANY_CLASSES and not shape.multi_label
+    own_length = not (options.epochs or options.max_steps)
+    brief = shape.learns_quickly and own_length and _rows_to_see(shape) <= BRIEF_EPOCHS * shape.rows
     return {
         "pooling": "mean" if averaged and shape.can_average else "cls",
         "head": "centres",
         "label_examples": not shape.pairs and (shape.rows_a_class < 200 or options.label_descriptions is not None),
         "freeze_embeddings": True,
-        "dropout": not fine_grained or differ_by_dropout(options),
+        "dropout": not (fine_grained or brief) or differ_by_dropout(options),
         "class_weights": "rare" if shape.has_rare_class else "none",
         "sampler": "class-aware",
     }
@@ -116,7 +134,7 @@ def _supervised(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
         weight = min(weight, 0.9 - 0.6 * crowded)
     batch_size = math.ceil(shape.rows / math.ceil(shape.rows / 32))  # so that no last batch is tiny
     full_batch = max(batch_size, min(shape.rows, 28))  # 33 rows make two batches, and must not halve the run
-    seen = max(30 * full_batch, 70 * shape.rows**0.6, shape.rows)
+    seen = max(30 * full_batch, _rows_to_see(shape))
     rate = 1e-4 * (1 + _ramp(shape.rows, 80, 400)) * min(1, math.sqrt(32_000 / seen)) * _rate_scale(shape, options)
     chosen = {
         "scl_lambda": _rounded(weight),
