@@ -76,10 +76,13 @@ def _ramp(rows: float, few: int, many: int) -> float:
     return float(np.interp(math.log(rows), [math.log(few), math.log(many)], [0, 1]))
 
 
+def _usual_rows_to_see(rows: int) -> float:
+    return 70 * rows**0.6
+
+
 def _rows_to_see(shape: Shape) -> float:
-    usual = 70 * shape.rows**0.6
-    # The first term meets `usual` at FEW_ROWS.
-    quick = max(70 * FEW_ROWS**0.6 * (shape.rows / FEW_ROWS) ** (1 / 3), QUICK_EPOCHS * shape.rows)
+    usual = _usual_rows_to_see(shape.rows)
+    quick = max(_usual_rows_to_see(FEW_ROWS) * (shape.rows / FEW_ROWS) ** (1 / 3), QUICK_EPOCHS * shape.rows)
     return max(min(usual, quick) if shape.learns_quickly else usual, shape.rows)
 
 
