@@ -144,7 +144,7 @@ def test_long_rows_come_in_small_chunks():
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
         ("a.csv", "```csv\r\ntext\r\none\r\n```", "code fence"),
         ("a.jsonl", '```\n{"text": "a"}\n```\n', "code fence"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-20], "Cannot read"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-20], "Cannot read"),
         ("a.parquet", "not parquet", "Cannot read"),
         ("a.xlsx", "not a sheet", "Cannot read"),
         ("a.csv", "text,label\n" + "x" * (10 * 2**20 + 5) + ",a\n", "over 10 MB"),
