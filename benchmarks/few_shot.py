@@ -54,7 +54,7 @@ def ours(model, train, test, seed):
 def changed(model, train, test, seed, changes):
     """Untimed, so nothing is saved."""
     given = {"train": train, "test": test, "model": model, "seed": seed} | changes
-    return {"accuracy": fit(load_corpus(settled(given)), given)[1]["test"]["accuracy"]}
+    return {"accuracy": fit(load_corpus(settled(given)), given).metrics["test"]["accuracy"]}
 
 
 def names_used(train, seed, kind):

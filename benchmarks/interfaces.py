@@ -31,7 +31,12 @@ def seconds(function):
 def stock_shaped(data):
     """A classifier as Trainer would save it, with no averaging layer to slow `pipeline`."""
     return finetune(
-        train=load(data, "banking77", "train"), pooling="cls", max_steps=150, output_dir=scratch(), report=False
+        train=load(data, "banking77", "train"),
+        pooling="cls",
+        max_steps=150,
+        dropout=True,
+        output_dir=scratch(),
+        report=False,
     ).path
 
 

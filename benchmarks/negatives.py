@@ -15,7 +15,7 @@ SETTINGS = [
 def train(data, options):
     """Scored on a tenth of the training rows, since the defaults are picked from this."""
     source = {"train": data / "banking77" / "train.parquet", "validation_share": 0.1, "best_metric": "last"}
-    run = finetune(output_dir=scratch(), report=False, max_steps=300, **source, **options)
+    run = finetune(output_dir=scratch(), report=False, max_steps=300, dropout=True, **source, **options)
     return {
         "accuracy": run.metrics["validation"]["accuracy"],
         "seconds": run.metrics["train"]["seconds"],

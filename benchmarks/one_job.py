@@ -9,23 +9,38 @@ def rows(file):
     return pd.read_csv(file, keep_default_na=False)
 
 
+def same_work(steps):
+    """The stock Trainer's steps and dropout; or, with no steps, our own recipe."""
+    return {"max_steps": steps, "dropout": True} if steps else {}
+
+
 def command(model, file, out, steps):
     from scl_finetune.cli import script
 
-    script(["--model", model, "--train", file, "--output-dir", out, *["--max-steps", str(steps)] * bool(steps)])
+    script(
+        [
+            "--model",
+            model,
+            "--train",
+            file,
+            "--output-dir",
+            out,
+            *["--max-steps", str(steps), "--dropout"] * bool(steps),
+        ]
+    )
 
 
 def finetune(model, file, out, steps):
     import scl_finetune
 
-    scl_finetune.finetune(model=model, train=file, output_dir=out, max_steps=steps or None)
+    scl_finetune.finetune(model=model, train=file, output_dir=out, **same_work(steps))
 
 
 def estimator(model, file, out, steps):
     from scl_finetune import SCLClassifier
 
     table = rows(file)
-    SCLClassifier(model, max_steps=steps or None).fit(table.drop(columns="label"), table.label).save(out)
+    SCLClassifier(model, **same_work(steps)).fit(table.drop(columns="label"), table.label).save(out)
 
 
 def notebook(trainer, model, file, out, steps):

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from .errors import SCLError, explaining_memory, listing, log, only_warnings
 from .finish import finish, score
 from .inference import Predictor
 from .metrics import Scorer, extra_scorers
+from .options import Options
 from .training import calibration
 from .training.job import Job, prepare
 from .training.loop import Outcome, arguments, train
@@ -25,6 +26,12 @@ LESS_MEMORY = (
 # Each trial run that estimates confidence takes this share of the real run's steps, up to a limit.
 TRIAL_SHARE, MOST_TRIAL_STEPS = 0.25, 200
 ENOUGH_TRIAL_ROWS, MOST_TRIAL_ROWS = 150, 1000
+
+
+class Fitted(NamedTuple):
+    predictor: Predictor
+    metrics: dict[str, Any]
+    options: Options  # as the recipe settled them
 
 
 def scorers_of(job: Job) -> list[Scorer]:
@@ -47,14 +54,14 @@ def train_job(job: Job, folder: Path, scorers: list[Scorer], resumable: bool) ->
     return train(job, arguments(job, folder), validate, resumable)
 
 
-def fit(corpus: Corpus, given: dict[str, Any], sharpness: float | None = None) -> tuple[Predictor, dict[str, Any]]:
+def fit(corpus: Corpus, given: dict[str, Any], sharpness: float | None = None) -> Fitted:
     """Train and score, and keep nothing on disk."""
     with tempfile.TemporaryDirectory() as folder, explaining_memory(LESS_MEMORY):
         job = prepare(corpus, given)
         scorers = scorers_of(job)
         outcome = train_job(job, Path(folder), scorers, resumable=False)
         predictor, scores, _ = finish(job, scorers, sharpness)
-    return predictor, scores | {"train": outcome.figures}
+    return Fitted(predictor, scores | {"train": outcome.figures}, job.options)
 
 
 def estimate_sharpness(job: Job, steps: int) -> float | None:
@@ -75,7 +82,7 @@ def estimate_sharpness(job: Job, steps: int) -> float | None:
         held = rows.take(np.random.default_rng(seed).permutation(unseen)[:MOST_TRIAL_ROWS])
         if len(held) and sum(map(len, labels)) < ENOUGH_TRIAL_ROWS:
             with only_warnings():
-                predictor, _ = fit(Corpus({"train": known}, corpus.columns, corpus.classes), trial, sharpness=1.0)
+                predictor = fit(Corpus({"train": known}, corpus.columns, corpus.classes), trial, 1.0).predictor
             logits += [outputs.logits for outputs in predictor.features(held.texts)]
             labels.append(held.labels)
     measured = calibration.logit_scale(torch.cat(logits), np.concatenate(labels)) if labels else 1.0

@@ -76,6 +76,16 @@ def test_compare_finds_a_real_difference_with_scipys_interval(command, encoder):
     assert "Verdict: B: good.yaml is better" in out
 
 
+def test_compare_names_what_the_recipe_chose_differently(encoder):
+    options = {"train": tiny.demo(2, 40), "test": tiny.demo(2), "model": encoder, "max_steps": 2, "seeds": 2}
+    for _ in ("run", "read back"):
+        told = [line for line in compare("shots=4", "shots=8", **options).summary.splitlines() if "recipe" in line]
+        assert any("--batch-size 8 for A and 16 for B" in line for line in told)
+        assert not any("--shots" in line or "--temperature" in line for line in told)
+    assert "--batch-size" not in compare("shots=4", "shots=8", batch_size=8, **options).summary
+    assert "recipe" not in compare(**options).summary
+
+
 def test_sweep_ignores_test_rows_and_its_best_config_runs(encoder, runs):
     grid = {"lambda": [0, 0.9], "set.warmup_steps": [0, 2]}
     options = {"task": "demo", "test": tiny.demo(), "model": encoder, "max_steps": 4, "learning_rate": 0.003}

@@ -282,6 +282,8 @@ def test_the_recipe_has_no_cliff():
         (100_000, {}, {}, 1, False),
         (6000, {}, {"views": 2}, 1.5, True),
         (6000, {}, {"max_steps": 1875}, 10, True),
+        (6000, {}, {"max_steps": 282}, 1.5, False),
+        (1000, {}, {"max_steps": 47}, 1.5, True),
         (6000, {"own_pooling": None}, {}, 2.2, True),
         (6000, {"pairs": True}, {}, 2.2, True),
         (6000, {"multi_label": True}, {}, 2.2, True),

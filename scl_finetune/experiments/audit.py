@@ -51,7 +51,7 @@ def _out_of_fold(corpus: Corpus, given: dict[str, Any], asked: Options, count: i
         brief = {"epochs": max(1, ROWS_SEEN / len(known))} if shorten else {}
         sharp = {"dropout": differ_by_dropout(asked)}  # dropout blurs the unlikely classes, which rank the suspects
         with only_warnings():
-            predictor, _ = fit(Corpus({"train": known}, corpus.columns, corpus.classes), sharp | brief | given)
+            predictor = fit(Corpus({"train": known}, corpus.columns, corpus.classes), sharp | brief | given).predictor
         verdict = jury.judge(predictor, np.flatnonzero(fold == number))
         # A class that no other fold has gives no evidence either way.
         unseen = class_sizes(known.strata, rows.strata.max() + 1)[rows.strata[fold == number]] == 0

@@ -55,6 +55,10 @@ def _title(letter: str, side: Side, changes: dict[str, Any]) -> str:
     return f"{letter}: {Path(side).name if isinstance(side, str | Path) and Path(side).is_file() else described}"
 
 
+def _unequal(one: dict[str, Any], other: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    return {name: (value, other[name]) for name, value in one.items() if other.get(name, value) != value}
+
+
 def _figure(scores: pd.DataFrame, name: str) -> go.Figure:
     figure = go.Figure(
         [go.Scatter(x=[0, 1], y=row, name=f"seed {seed}", opacity=0.6) for seed, row in scores.iterrows()]
@@ -81,7 +85,7 @@ def compare(a: Side = None, b: Side = None, seeds: int = 5, score: str | None = 
     for config in configs.values():
         settled(config)
 
-    rows = {}
+    rows, unequal = {}, dict[str, tuple[Any, Any]]()
     for seed in range(given.get("seed", 0), given.get("seed", 0) + seeds):
         corpora = {
             title: scorable_corpus(config | {"seed": seed}, ("test", "validation")) for title, config in configs.items()
@@ -92,10 +96,12 @@ def compare(a: Side = None, b: Side = None, seeds: int = 5, score: str | None = 
             raise SCLError(
                 f"The two sides have different {split} rows, so they cannot be paired. Give both the same data."
             )
-        rows[seed] = {
-            title: ledger.score(corpora[title], config | {"seed": seed}, split, score, f"{title}, seed {seed}")
+        runs = {
+            title: ledger.run(corpora[title], config | {"seed": seed}, split, score, f"{title}, seed {seed}")
             for title, config in configs.items()
         }
+        rows[seed] = {title: run.score for title, run in runs.items()}
+        unequal |= _unequal(*(run.chosen for run in runs.values()))
     assert score is not None
     scores = pd.DataFrame.from_dict(rows, orient="index").rename_axis("seed")
     title_a, title_b = scores.columns
@@ -108,6 +114,10 @@ def compare(a: Side = None, b: Side = None, seeds: int = 5, score: str | None = 
             f"{title}: mean {split} {score} {values.mean():.4f} (standard deviation {values.std():.4f})"
             for title, values in scores.items()
         ),
+        *(
+            f"The recipe chose {flag(name)} {for_a} for A and {for_b} for B. Give it to hold it equal."
+            for name, (for_a, for_b) in unequal.items()
+        ),
         f"Difference over {seeds} seeds: {differences.mean():+.4f}, 95% interval {low:+.4f} to {high:+.4f}",
         f"Verdict: {verdict}.",
     ]
@@ -115,7 +125,7 @@ def compare(a: Side = None, b: Side = None, seeds: int = 5, score: str | None = 
         ledger.folder, scores, float(differences.mean()), (low, high), verdict, "\n".join(lines), _figure(scores, score)
     )
     facts = {"split": split, "score": score, "means": scores.mean().to_dict(), "seeds": scores.to_dict("index")}
-    facts |= {"difference": result.difference, "interval": result.interval, "verdict": verdict}
+    facts |= {"difference": result.difference, "interval": result.interval, "verdict": verdict, "unequal": unequal}
     write_text(ledger.folder / "compare.json", json.dumps(facts, indent=2))
     with whole(ledger.folder / "compare.html") as draft:
         write_page(draft, "Comparison", [result.figure], lines, {"Scores": scores.reset_index()})

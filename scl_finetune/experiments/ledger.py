@@ -4,8 +4,9 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..config import FIELDS
 from ..data.corpus import Corpus, load_corpus
 from ..errors import SCLError, listing, log, only_warnings
 from ..fitting import fit
@@ -46,6 +47,11 @@ def default_score(corpus: Corpus) -> str:
     return "spearman" if corpus.classes is None else "macro_f1" if corpus.classes.multi_label else "accuracy"
 
 
+class Result(NamedTuple):
+    score: float
+    chosen: dict[str, Any]  # the options that the recipe filled in
+
+
 @dataclass
 class Ledger:
     folder: Path
@@ -65,7 +71,7 @@ class Ledger:
             raise SCLError(f"{folder} holds other files. Choose another --output-dir, or add --overwrite.")
         return cls(folder)
 
-    def score(self, corpus: Corpus, given: dict[str, Any], split: str, name: str, title: str) -> float:
+    def run(self, corpus: Corpus, given: dict[str, Any], split: str, name: str, title: str) -> Result:
         """A run is known by its options, its rows and its model's files, so a changed file is never served stale."""
         settings = settings_of(given)
         files = [Path(str(settings.get(option))) for option in ("model", "label_descriptions") if option in settings]
@@ -74,10 +80,14 @@ class Ledger:
         done = path.exists()
         if not done:
             with only_warnings():
-                metrics = fit(corpus, given)[1]
-            write_text(path, json.dumps({"options": settings, "metrics": metrics}, indent=2, default=str))
-        scores = json.loads(path.read_bytes())["metrics"][split]
+                _, metrics, options = fit(corpus, given)
+            auto = {key: value for key, value in vars(options).items() if FIELDS[key].metadata["auto"]}
+            chosen = settings_of({key: value for key, value in auto.items() if key not in given})
+            record = {"options": settings, "chosen": chosen, "metrics": metrics}
+            write_text(path, json.dumps(record, indent=2, default=str))
+        record = json.loads(path.read_bytes())
+        scores = record["metrics"][split]
         if name not in scores:
             raise SCLError(f"--score cannot be {name!r}. The scores are {listing(scores)}.")
         log.info(f"{title}: {split} {name} {scores[name]:.4f}" + " (done before)" * done)
-        return scores[name]
+        return Result(scores[name], record.get("chosen", {}))

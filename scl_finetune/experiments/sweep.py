@@ -75,7 +75,8 @@ def sweep(
         for seed in range(config.get("seed", 0), config.get("seed", 0) + seeds):
             corpus = scorable_corpus(config | {"seed": seed}, ("validation",))
             score = score or default_score(corpus)
-            values.append(ledger.score(corpus, config | {"seed": seed}, "validation", score, f"{title}, seed {seed}"))
+            run = ledger.run(corpus, config | {"seed": seed}, "validation", score, f"{title}, seed {seed}")
+            values.append(run.score)
         rows.append(point | {str(score): sum(values) / seeds})
     assert score is not None
     table = pd.DataFrame(rows)

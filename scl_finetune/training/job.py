@@ -164,8 +164,6 @@ def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
     make_edit(options.augment, tokenizer)  # a wrong --augment fails here, before the run folder is claimed
     if differ_by_dropout(options, job.rows.texts_a_row) and not options.dropout:
         raise SCLError("With --no-dropout the views would be equal. Leave it out, or add --augment delete.")
-    if not options.dropout:
-        silence_dropout(model)
     shape = replace(shape, rows=len(job.rows), head_scale=last_linear(model).weight.square().mean().sqrt().item())
     if options.lora_rank:
         job.model = add_lora(model, options.lora_rank)
@@ -175,4 +173,6 @@ def prepare(corpus: Corpus, given: dict[str, Any]) -> Job:
     )
     chosen |= recipe.for_schedule(shape, options, given, accumulation * process_count())
     job.options = settled(chosen | given)
+    if not job.options.dropout:
+        silence_dropout(model)
     return job

@@ -98,14 +98,12 @@ def for_model(shape: Shape, options: Options) -> dict[str, Any]:
     # A plain model's [CLS] means little until it has seen a few thousand rows.
     averaged = shape.own_pooling == "mean" or (shape.own_pooling is None and shape.rows < 2000 and not shape.pairs)
     fine_grained = shape.rows <= FEW_ROWS and len(shape.class_sizes) >= MANY_CLASSES and not shape.multi_label
-    own_length = not (options.epochs or options.max_steps)
-    brief = shape.learns_quickly and own_length and _rows_to_see(shape) <= BRIEF_EPOCHS * shape.rows
     return {
         "pooling": "mean" if averaged and shape.can_average else "cls",
         "head": "centres",
         "label_examples": not shape.pairs and (shape.rows_a_class < 200 or options.label_descriptions is not None),
         "freeze_embeddings": True,
-        "dropout": not (fine_grained or brief) or differ_by_dropout(options),
+        "dropout": not fine_grained or differ_by_dropout(options),
         "class_weights": "rare" if shape.has_rare_class else "none",
         "sampler": "class-aware",
     }
@@ -171,6 +169,9 @@ def for_schedule(shape: Shape, options: Options, given: dict[str, Any], rows_a_s
         chosen["chunk_size"] = 32
     if options.mode == "simcse":
         return chosen | {"best_metric": "spearman" if shape.validation_rows else "last"}
+    brief = shape.learns_quickly and shape.rows > FEW_ROWS and epochs <= BRIEF_EPOCHS
+    if brief and options.recipe == "auto" and not differ_by_dropout(options):
+        chosen["dropout"] = False
     picks = (
         shape.validation_rows >= ROWS_TO_PICK_BY and epochs > 1 and given.get("scl_lambda") != 1 and not options.shots
     )
