@@ -4,8 +4,10 @@ import peers
 from common import MINILM, Results, arguments, load, scratch
 from few_shot import ours
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import KFold
 
 from scl_finetune import finetune
+from scl_finetune.experiments.compare import paired_interval
 
 
 def preset(data, task, options):
@@ -27,15 +29,27 @@ def rejection(data, options):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, "stock", "ours", "calibration", "multi-label", "rejection").parse_args()
+    options = arguments(__doc__, "stock", "ours", "folds", "calibration", "multi-label", "rejection").parse_args()
     results, data = Results(options.results, "full_data"), options.data
+
+    def race(rows, seed, task, sides):
+        for rate in (1e-4, 3e-4) if "stock" in sides else []:
+            results.measure(
+                peers.stock_trainer, MINILM, *rows, rate, seed, task=task, seed=seed, method=f"stock {rate:g}"
+            )
+        if "ours" in sides:
+            results.measure(ours, MINILM, *rows, seed, task=task, seed=seed, method="ours")
+
     # trec has 500 test rows, so one seed cannot tell a point's difference.
     for task, seed in [("trec", 0), ("trec", 1), ("trec", 2), ("banking77", 0)]:
-        rows, key = [load(data, task, split) for split in ("train", "test")], {"task": task, "seed": seed}
-        for rate in (1e-4, 3e-4) if "stock" in options.parts else []:
-            results.measure(peers.stock_trainer, MINILM, *rows, rate, seed, **key, method=f"stock {rate:g}")
-        if "ours" in options.parts:
-            results.measure(ours, MINILM, *rows, seed, **key, method="ours")
+        race([load(data, task, split) for split in ("train", "test")], seed, task, options.parts)
+    if "folds" in options.parts:
+        trec = load(data, "trec", "train")
+        for seed, fold in enumerate(KFold(5, shuffle=True, random_state=1).split(trec)):
+            race([trec.iloc[part] for part in fold], seed, "trec folds", ["stock", "ours"])
+        folds = 100 * results.frame().query("task == 'trec folds'").pivot_table("accuracy", "seed", "method")
+        low, high = paired_interval((folds.ours - folds[folds.drop(columns="ours").mean().idxmax()]).to_numpy())
+        print(folds.mean().round(1), f"ours, less the stock Trainer's better rate: {low:+.1f} to {high:+.1f}", sep="\n")
     if "calibration" in options.parts:
         results.measure(preset, data, "emotion", {}, task="emotion", method="ours")
         for task, shots in [("emotion", 8), ("banking77", 5)]:
