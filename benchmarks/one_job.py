@@ -17,17 +17,8 @@ def same_work(steps):
 def command(model, file, out, steps):
     from scl_finetune.cli import script
 
-    script(
-        [
-            "--model",
-            model,
-            "--train",
-            file,
-            "--output-dir",
-            out,
-            *["--max-steps", str(steps), "--dropout"] * bool(steps),
-        ]
-    )
+    same_work_flags = ["--max-steps", str(steps), "--dropout"] if steps else []
+    script(["--model", model, "--train", file, "--output-dir", out, *same_work_flags])
 
 
 def finetune(model, file, out, steps):

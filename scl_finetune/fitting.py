@@ -82,8 +82,8 @@ def estimate_sharpness(job: Job, steps: int) -> float | None:
         held = rows.take(np.random.default_rng(seed).permutation(unseen)[:MOST_TRIAL_ROWS])
         if len(held) and sum(map(len, labels)) < ENOUGH_TRIAL_ROWS:
             with only_warnings():
-                predictor = fit(Corpus({"train": known}, corpus.columns, corpus.classes), trial, 1.0).predictor
-            logits += [outputs.logits for outputs in predictor.features(held.texts)]
+                fitted = fit(Corpus({"train": known}, corpus.columns, corpus.classes), trial, sharpness=1.0)
+            logits += [outputs.logits for outputs in fitted.predictor.features(held.texts)]
             labels.append(held.labels)
     measured = calibration.logit_scale(torch.cat(logits), np.concatenate(labels)) if labels else 1.0
     return calibration.likely_sharpness(measured, sum(map(len, labels)), len(corpus.classes))
