@@ -4,9 +4,9 @@ import peers
 from common import MINILM, Results, arguments, load, scratch
 from few_shot import ours
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import KFold
 
 from scl_finetune import finetune
+from scl_finetune.data import splits
 from scl_finetune.experiments.compare import paired_interval
 
 
@@ -45,8 +45,9 @@ if __name__ == "__main__":
         race([load(data, task, split) for split in ("train", "test")], seed, task, options.parts)
     if "folds" in options.parts:
         trec = load(data, "trec", "train")
-        for seed, fold in enumerate(KFold(5, shuffle=True, random_state=1).split(trec)):
-            race([trec.iloc[part] for part in fold], seed, "trec folds", ["stock", "ours"])
+        fold = splits.folds(trec.label.factorize()[0], splits.units(trec), 5, seed=0)
+        for seed in range(5):
+            race([trec[fold != seed], trec[fold == seed]], seed, "trec folds", ["stock", "ours"])
         folds = 100 * results.frame().query("task == 'trec folds'").pivot_table("accuracy", "seed", "method")
         low, high = paired_interval((folds.ours - folds[folds.drop(columns="ours").mean().idxmax()]).to_numpy())
         print(folds.mean().round(1), f"ours, less the stock Trainer's better rate: {low:+.1f} to {high:+.1f}", sep="\n")
