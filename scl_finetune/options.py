@@ -112,6 +112,12 @@ class Objective:
         "auto", "auto is class-aware when random batches would lack positives", auto=True
     )
     head_learning_rate: float | None = option(None, "the last linear layer's own learning rate", "0 or more", auto=True)
+    embedding_learning_rate: float | None = option(
+        None, "the word embeddings' own learning rate", "0 or more", auto=True
+    )
+    decay_to_start: float = option(
+        0.0, "weight decay towards the encoder's starting weights, apart from word embeddings", "0 or more", auto=True
+    )
     chunk_size: int | None = option(None, "the gradient cache: texts encoded at a time", "above 0", auto=True)
     packing: bool = option(True, "skip padding, for the model families where that is proven")
     cuda_graphs: bool = option(True, "on one GPU, replay small packed steps in place of launching each kernel")

@@ -103,7 +103,7 @@ def test_the_momentum_encoder_moves_once_a_step_and_not_on_overflow():
     trainer.step.accelerator = SimpleNamespace(scaler=SimpleNamespace(get_scale=iter([1024, 512]).__next__))
     callback = _AfterUpdate(trainer.step)
     callback.on_pre_optimizer_step()
-    callback.on_optimizer_step()
+    callback.on_optimizer_step(optimizer=trainer.optimizer)
     tiny.assert_same(keys, expected, 1e-6)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import peft
 import pytest
 import tiny
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -54,6 +55,25 @@ def test_clipped_updates_equal_the_stock_trainers():
     ours = tiny.trainer("out", tiny.model(), tiny.dataset(), scl_lambda=0, **settings)
     assert ours.train().training_loss == pytest.approx(stock.train().training_loss, rel=1e-5)
     tiny.assert_same(ours.model.state_dict(), stock.model.state_dict())
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_decay_to_start_and_the_embeddings_rate_follow_a_plain_loop(family):
+    rows, expected, start = tiny.dataset(8, family=family), tiny.model(family), tiny.model(family).state_dict()
+    for share in (1, 2 / 3, 1 / 3):  # the linear schedule
+        expected.zero_grad()
+        expected(**{name: each for name, each in collated(rows).items() if name != "token_type_ids"}).loss.backward()
+        with torch.no_grad():
+            for name, weight in expected.named_parameters():
+                is_words = weight is expected.get_input_embeddings().weight
+                weight -= share * (0.5 if is_words else 0.1) * weight.grad
+                if name.startswith(expected.base_model_prefix) and not is_words:
+                    weight -= share * 0.1 * 4 * (weight - start[name])
+    plain = {"scl_lambda": 0, "optim": "sgd", "max_grad_norm": 0, "max_steps": 3, "learning_rate": 0.1}
+    rows = rows.select_columns(["input_ids", "attention_mask", "label"])
+    ours = tiny.trainer("out", tiny.model(family), rows, embedding_learning_rate=0.5, decay_to_start=4, **plain)
+    ours.train()
+    tiny.assert_same(ours.model.state_dict(), expected.state_dict())
 
 
 def test_the_contrastive_term_alone_reaches_the_encoder():
@@ -121,7 +141,11 @@ def legacy_model():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"negatives": "moco", "sampler": "class-aware"}, {"mode": "simcse", "negatives": "bank", "augment": "delete"}],
+    [
+        {},
+        {"negatives": "moco", "sampler": "class-aware", "decay_to_start": 100, "embedding_learning_rate": 1e-2},
+        {"mode": "simcse", "negatives": "bank", "augment": "delete"},
+    ],
 )
 @pytest.mark.parametrize("step", [2, 4, 7])
 def test_resume_restores_every_tensor(settings, step):

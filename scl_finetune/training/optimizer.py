@@ -1,4 +1,4 @@
-"""The optimiser's side of a step: the head's own rate, and cheaper clipping."""
+"""The optimiser's side of a step: a module's own rate, decay towards the start, and cheaper clipping."""
 
 from typing import Any
 
@@ -14,6 +14,21 @@ def give_own_rate(optimizer: Any, module: nn.Module, learning_rate: float) -> No
         if moved := [parameter for parameter in group["params"] if parameter in own]:
             group["params"] = [parameter for parameter in group["params"] if parameter not in own]
             optimizer.add_param_group(group | {"params": moved, "lr": learning_rate})
+
+
+class Start:
+    """The weights that training began with. Decay towards them keeps the changes that many batches ask for."""
+
+    def __init__(self, model: Any) -> None:
+        words = model.get_input_embeddings().weight
+        named = model.base_model.named_parameters("start")
+        self.trained = {name: weight for name, weight in named if weight.requires_grad and weight is not words}
+        self.weights = {name: weight.detach().clone() for name, weight in self.trained.items()}
+
+    @torch.no_grad()
+    def pull(self, share: float) -> None:
+        if self.weights:
+            torch._foreach_lerp_(list(self.trained.values()), list(self.weights.values()), min(share, 1.0))
 
 
 def can_clip_in_step(optimizer: Any) -> bool:

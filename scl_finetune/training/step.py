@@ -23,6 +23,7 @@ from ..options import Objective
 from . import gradcache
 from .augment import edited, make_edit
 from .objective import contrastive_loss
+from .optimizer import Start
 from .views import TEXTS_A_ROW, Inputs, Views, make_views, view_count
 
 
@@ -71,6 +72,7 @@ class Step:
         self.edit = make_edit(self.objective.augment, tokenizer)
         self.queue: Queue | None = None
         self.key_encoder: Encoder | None = None
+        self.start: Start | None = None
         self.parts: dict[str, Tensor] = {}
         self.paths_logged: set[str | None] = set()
 
@@ -79,6 +81,8 @@ class Step:
             self.queue = Queue(min(size, rows or size))
         if self.objective.negatives == "moco":
             self.key_encoder = copy.deepcopy(self.encoder).requires_grad_(False).train()
+        if self.objective.decay_to_start:
+            self.start = Start(unwrap(self.encoder.model))
 
     def _changed(self, inputs: Inputs) -> Inputs:
         if self.edit is None:
@@ -187,7 +191,9 @@ class Step:
         )
         return loss, own_logits[0]
 
-    def after_update(self) -> None:
+    def after_update(self, learning_rate: float) -> None:
+        if self.start:
+            self.start.pull(learning_rate * self.objective.decay_to_start)
         if self.key_encoder is not None and self.objective.momentum is not None:
             follow(self.key_encoder, self.encoder, self.objective.momentum)
 
@@ -197,7 +203,7 @@ class Step:
         if self.key_encoder is not None:
             pairs = zip(self.key_encoder.named_parameters("key"), self.encoder.parameters(), strict=True)
             weights |= {name: key for (name, key), query in pairs if query.requires_grad}
-        return {name: weight.data for name, weight in weights.items()}
+        return {name: weight.data for name, weight in weights.items()} | (self.start.weights if self.start else {})
 
     def state(self) -> dict[str, Tensor]:
         queue = self.queue.state() if self.queue else {}
@@ -207,7 +213,10 @@ class Step:
         weights = self._own_weights()
         queue = {name.removeprefix("queue."): values for name, values in state.items() if name.startswith("queue.")}
         if weights.keys() - state.keys() or bool(queue) != bool(self.queue):
-            raise SCLError("The checkpoint was made with other `negatives` or `projection`. Resume with the same ones.")
+            raise SCLError(
+                "The checkpoint was made with other `negatives`, `projection` or `decay_to_start`. "
+                "Resume with the same ones."
+            )
         for name, weight in weights.items():
             weight.copy_(state[name])
         if self.queue:

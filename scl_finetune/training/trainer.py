@@ -36,21 +36,21 @@ ENOUGH_POSITIVES = 0.9
 
 
 class _AfterUpdate(TrainerCallback):
-    """Moves the momentum encoder, unless fp16 overflowed: fused AdamW shows that only by a drop in the loss scale."""
+    """Follows each update, unless fp16 overflowed: fused AdamW shows that only by a drop in the loss scale."""
 
     def __init__(self, step: Step) -> None:
         self.step = step
 
     def _scale(self) -> float:
         scaler = self.step.accelerator.scaler
-        return scaler.get_scale() if scaler and self.step.key_encoder else 1.0
+        return scaler.get_scale() if scaler and (self.step.key_encoder or self.step.start) else 1.0
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self.scale_before = self._scale()
 
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_optimizer_step(self, *_: Any, optimizer: Any, **__: Any) -> None:
         if self._scale() >= self.scale_before:
-            self.step.after_update()
+            self.step.after_update(float(optimizer.param_groups[0]["lr"]))
 
 
 class SCLTrainer(SafeTrainer):
@@ -176,6 +176,8 @@ class SCLTrainer(SafeTrainer):
         optimizer = super().create_optimizer(self.step.encoder if self.projection else model)
         if is_new and self.scl.head_learning_rate is not None:
             give_own_rate(optimizer, last_linear(self.model), self.scl.head_learning_rate)
+        if is_new and self.scl.embedding_learning_rate is not None:
+            give_own_rate(optimizer, unwrap(self.model).get_input_embeddings(), self.scl.embedding_learning_rate)
         return optimizer
 
     def _set_signature_columns_if_needed(self) -> None:
