@@ -23,6 +23,7 @@ PLAIN_CE = {
     "label_examples": False,
     "pooling": "cls",
     "dropout": True,
+    "freeze_embeddings": True,
     "head_learning_rate": 3e-3,
 }
 # From 20 rows a class the default holds some out to validate on. SetFit trains on them all, as --shots does.

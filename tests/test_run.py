@@ -262,15 +262,45 @@ def test_label_names_are_examples_only_where_the_rows_bear_them_out(encoder, nam
     assert len(described.rows) == len(job.rows) + 3
 
 
-def test_the_recipe_has_no_cliff():
-    def chosen(rows):
-        shape = recipe.Shape(rows, np.full(4, rows // 4), 0, False, False, "mean", True, 384, 6, 0.3)
-        choices = recipe.for_schedule(shape, Options(head="centres"), {}, 1)
-        rates = [choices[name] for name in ("learning_rate", "scl_lambda", "head_learning_rate")]
-        return [choices["max_steps"] * choices["batch_size"], *rates]
+def choices_for(rows, given=None, **changes):
+    """Of a sentence encoder like MiniLM, on four classes."""
+    shape = recipe.Shape(rows, np.full(4, rows // 4), 0, False, False, "mean", True, 384, 6, 0.3)
+    shape, given = replace(shape, **changes), given or {}
+    chosen = recipe.for_model(shape, Options(**given))
+    return Options(**chosen | recipe.for_schedule(shape, Options(**chosen | given), given, 1) | given)
 
-    by_rows = np.array([chosen(int(rows)) for rows in np.geomspace(8, 1e6, 400)])
-    assert abs(np.log(by_rows[1:] / by_rows[:-1])).max() < np.log(1.2)
+
+def test_the_recipe_has_no_cliff():
+    by_rows = pd.DataFrame([vars(choices_for(int(rows))) for rows in np.geomspace(8, 1e6, 400)])
+    by_rows["seen"] = by_rows.max_steps * by_rows.batch_size
+    always = by_rows[["seen", "learning_rate", "scl_lambda", "head_learning_rate"]]
+    assert np.log(always).diff().abs().max(axis=None) < np.log(1.2)
+    phased_in = by_rows[["embedding_learning_rate", "decay_to_start"]].fillna(0)
+    assert (phased_in.diff().abs().max() < 0.2 * phased_in.max()).all()
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "given", "learns_words"),
+    [
+        (32, {}, {}, False),
+        (256, {}, {}, True),
+        (256, {}, {"learning_rate": 3e-3, "max_steps": 2}, True),
+        (1024, {}, {}, False),
+        (256, {"own_pooling": None}, {}, False),
+        (256, {"vocabulary": 250_000}, {}, False),
+        (256, {}, {"lora": True}, False),
+        (256, {}, {"freeze_embeddings": True}, False),
+    ],
+)
+def test_word_embeddings_train_only_beside_decay_to_the_start(rows, changes, given, learns_words):
+    chosen = choices_for(rows, given, **changes)
+    assert chosen.freeze_embeddings != learns_words
+    assert (chosen.embedding_learning_rate or 0) == pytest.approx(10 * chosen.learning_rate * learns_words)
+    assert chosen.decay_to_start * chosen.learning_rate == pytest.approx(0.05 * learns_words, abs=0.01 * learns_words)
+
+
+def test_a_rate_for_the_word_embeddings_unfreezes_them():
+    assert not choices_for(32, {"embedding_learning_rate": 1e-3}).freeze_embeddings
 
 
 @pytest.mark.parametrize(
@@ -290,11 +320,9 @@ def test_the_recipe_has_no_cliff():
     ],
 )
 def test_a_sentence_encoder_trains_briefly_on_plenty_of_rows(rows, changes, given, epochs, dropout):
-    shape = replace(recipe.Shape(rows, np.full(4, rows // 4), 0, False, False, "mean", True, 384, 6), **changes)
-    options = Options(**given)
-    chosen = recipe.for_model(shape, options) | recipe.for_schedule(shape, options, given, 1) | given
-    assert chosen["max_steps"] * chosen["batch_size"] / rows == pytest.approx(epochs, abs=0.06)
-    assert chosen["dropout"] == dropout
+    chosen = choices_for(rows, given, **changes)
+    assert chosen.max_steps * chosen.batch_size / rows == pytest.approx(epochs, abs=0.06)
+    assert chosen.dropout == dropout
 
 
 def test_many_classes_lower_lambda_gradually_and_switch_dropout_off():

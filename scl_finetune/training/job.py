@@ -72,6 +72,7 @@ def _shape(corpus: Corpus, model: Any, own_pooling: Any) -> recipe.Shape:
         can_average=family_of(model) is not None,
         width=model.config.hidden_size,
         depth=model.config.num_hidden_layers,
+        vocabulary=model.config.vocab_size,
     )
 
 

@@ -33,6 +33,8 @@ FEW_CLASSES, MANY_CLASSES = 10, 50
 QUICK_EPOCHS = 1.5
 # A run of up to this many epochs has no time to overfit, and dropout only holds it back.
 BRIEF_EPOCHS = 2
+# Updating a larger table of word embeddings would cost a good part of each step, and gigabytes.
+LARGE_VOCABULARY = 65_536
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Shape:
     width: int
     depth: int
     head_scale: float = 0.0  # the root mean square of the last layer's weights, once it is set
+    vocabulary: int = 0
 
     @property
     def rows_a_class(self) -> float:
@@ -86,6 +89,16 @@ def _rows_to_see(shape: Shape) -> float:
     return max(min(usual, quick) if shape.learns_quickly else usual, shape.rows)
 
 
+def _word_learning(shape: Shape, options: Options) -> float:
+    """From 0 to 1: how far word embeddings take over from the layers as the place where single words are learnt.
+
+    That needs enough rows a class for telling words to recur. With plenty of rows, the layers no longer overfit them.
+    """
+    if not shape.learns_quickly or options.lora or shape.vocabulary > LARGE_VOCABULARY:
+        return 0.0
+    return min(_ramp(shape.class_sizes.mean(), 16, 32), 1 - _ramp(shape.class_sizes.sum(), 400, FEW_ROWS))
+
+
 def for_model(shape: Shape, options: Options) -> dict[str, Any]:
     if options.mode == "simcse":
         # Two views of a text share its length, which the encoder learns to match by unless most lengths are equal.
@@ -102,7 +115,7 @@ def for_model(shape: Shape, options: Options) -> dict[str, Any]:
         "pooling": "mean" if averaged and shape.can_average else "cls",
         "head": "centres",
         "label_examples": not shape.pairs and (shape.rows_a_class < 200 or options.label_descriptions is not None),
-        "freeze_embeddings": True,
+        "freeze_embeddings": not (options.embedding_learning_rate or _word_learning(shape, options)),
         "dropout": not fine_grained or differ_by_dropout(options),
         "class_weights": "rare" if shape.has_rare_class else "none",
         "sampler": "class-aware",
@@ -149,6 +162,16 @@ def _supervised(shape: Shape, options: Options) -> tuple[dict[str, Any], float]:
     return chosen, seen
 
 
+def _for_words(strength: float, rate: float, steps: float, given: dict[str, Any]) -> dict[str, float]:
+    """Fast word embeddings, and layers that decay towards their start. Each alone helps some tasks and hurts others."""
+    rate = given.get("learning_rate", _rounded(rate * (1 + strength / 2)))
+    return {
+        "learning_rate": rate,
+        "embedding_learning_rate": _rounded(10 * strength * rate),
+        "decay_to_start": _rounded(3.2 * strength / (rate * steps)),
+    }
+
+
 def for_optimiser(options: Options, steps: int) -> dict[str, Any]:
     """TrainingArguments fields, which --set overrides."""
     if options.mode == "simcse":
@@ -169,6 +192,9 @@ def for_schedule(shape: Shape, options: Options, given: dict[str, Any], rows_a_s
         chosen["chunk_size"] = 32
     if options.mode == "simcse":
         return chosen | {"best_metric": "spearman" if shape.validation_rows else "last"}
+    if options.recipe == "auto" and "freeze_embeddings" not in given and (strength := _word_learning(shape, options)):
+        steps = max(epochs * steps_an_epoch, seen / chosen["batch_size"])  # a shortened run must not decay harder
+        chosen |= _for_words(strength, chosen["learning_rate"], steps, given)
     brief = shape.learns_quickly and shape.rows > FEW_ROWS and epochs <= BRIEF_EPOCHS
     if brief and options.recipe == "auto" and not differ_by_dropout(options):
         chosen["dropout"] = False
