@@ -14,7 +14,7 @@ from .model.surgery import last_linear
 from .training import calibration
 from .training.head import affordable_rows, centre_sample, class_means, final_head, head_inputs, set_head
 from .training.job import Job
-from .training.recipe import FEW_ROWS
+from .training.recipe import FEW_ROWS, final_prior
 
 CALIBRATION_ROWS = 5000
 
@@ -46,7 +46,9 @@ def _settle_head(job: Job, sharpness: float | None) -> None:
     embeddings, inputs = head_inputs(job.model, job.rows.tokens, job.manifest.pooling, sample)
     job.manifest.arrays["centres"] = unit(class_means(unit(embeddings), labels[sample], classes)).numpy()
     if sets_head:
-        set_head(job.model, *final_head(inputs, labels[sample], classes, job.class_shares()))
+        shares = job.class_shares()
+        prior = shares if labels.ndim > 1 else final_prior(job.corpus.sizes, shares)
+        set_head(job.model, *final_head(inputs, labels[sample], classes, prior))
     if sharpness:
         some = slice(None, None, 1 + len(sample) // CALIBRATION_ROWS)
         head = last_linear(job.model)

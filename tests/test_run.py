@@ -353,7 +353,25 @@ def test_a_run_with_no_validation_rows_is_reproduced_with_its_confidence(train):
     tiny.assert_same(weights(finetune(config=first.path / "run.yaml")), weights(first), tolerance=0)
 
 
-def test_balanced_weights_reach_the_final_head(train):
+@pytest.mark.parametrize("kind", ["none", "balanced"])
+def test_on_few_rows_the_final_head_leans_away_from_a_large_class(train, kind):
     table = pd.concat([tiny.demo(1, 17), tiny.demo(2, 2)[lambda rows: rows.label == "billing"]])
-    biases = [weights(train(train=table, class_weights=kind))["classifier.bias"] for kind in ("none", "balanced")]
-    assert biases[0][0] > biases[0][1] and biases[1].abs().max() < 1e-5
+    large, *others = weights(train(train=table, class_weights=kind))["classifier.bias"].tolist()
+    assert others == pytest.approx([others[0]] * len(others)) and large < others[0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "odds"),
+    [
+        ([8, 8, 8], [1, 1, 1]),
+        ([40, 10], [1, 8]),
+        ([40, 10, 0], [1, 8, 0]),
+        ([40, 20, 10], [1, 2, 4]),
+        ([299, 1], [30**1.5, 299**1.5]),
+        ([924, 100], [1, 1]),
+        ([9000, 1000, 0], [9, 1, 0]),
+    ],
+)
+def test_the_final_prior_turns_from_small_classes_to_large_as_rows_grow(sizes, odds):
+    sizes = np.array(sizes)
+    assert recipe.final_prior(sizes, sizes / sizes.sum()) == pytest.approx(np.array(odds) / sum(odds))
