@@ -374,4 +374,10 @@ def test_on_few_rows_the_final_head_leans_away_from_a_large_class(train, kind):
 )
 def test_the_final_prior_turns_from_small_classes_to_large_as_rows_grow(sizes, odds):
     sizes = np.array(sizes)
-    assert recipe.final_prior(sizes, sizes / sizes.sum()) == pytest.approx(np.array(odds) / sum(odds))
+    assert recipe.final_prior(sizes, sizes / sizes.sum(), pairs=False) == pytest.approx(np.array(odds) / sum(odds))
+
+
+def test_a_few_pairs_get_an_even_head(train):
+    table = pd.concat([tiny.demo(1, 17), tiny.demo(2, 2)[lambda rows: rows.label == "billing"]])
+    run = train(train=table.assign(pair=table.text.str[::-1]), text_column="text", pair_column="pair")
+    assert weights(run)["classifier.bias"].abs().max() < 1e-5

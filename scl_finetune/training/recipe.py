@@ -99,14 +99,15 @@ def _word_learning(shape: Shape, options: Options) -> float:
     return min(_ramp(shape.class_sizes.mean(), 16, 32), 1 - _ramp(shape.class_sizes.sum(), 400, FEW_ROWS))
 
 
-def final_prior(sizes: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def final_prior(sizes: np.ndarray, shares: np.ndarray, pairs: bool) -> np.ndarray:
     """The prior of a head that is set after training. Only with plenty of rows is it the classes' own `shares`.
 
     On few rows the encoder learns a small class by heart and puts unseen texts with the large ones, so the prior leans
     the other way. It leans less with many classes, whose logits lie closer, and no further for a rare class.
+    A few pairs teach too little for a lean to find the small class.
     """
     present, rows = sizes > 0, sizes.sum()
-    lean = 3 / present.sum() * (1 - _ramp(rows, 400, FEW_ROWS))
+    lean = 0 if pairs else 3 / present.sum() * (1 - _ramp(rows, 400, FEW_ROWS))
     lifted = np.maximum(sizes, RARE_SHARE * sizes[present].mean())
     odds = present * shares ** _ramp(rows, FEW_ROWS, 10_000) / lifted**lean
     return odds / odds.sum()
