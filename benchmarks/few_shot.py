@@ -1,6 +1,7 @@
 """The default recipe beside SetFit on the same few rows, and what each of its parts is worth."""
 
 import time
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -44,12 +45,22 @@ def sample(data, task, shots, seed, test_rows=1000):
     )
 
 
+def unbalanced(data, task, seed, train_rows=96, test_rows=1000):
+    """Class sizes fall evenly to an eighth of the largest, in both splits. The seed says which class is the largest."""
+    splits = [load(data, task, split).sample(frac=1, random_state=seed) for split in ("train", "test")]
+    names = np.roll(sorted(set(splits[0].label)), seed)
+    shares = pd.Series(np.geomspace(1, 1 / 8, len(names)), names)
+    for rows, wanted in zip(splits, (train_rows, test_rows), strict=True):
+        largest = min(wanted / shares.sum(), (rows.label.value_counts() / shares).min())
+        yield rows[rows.groupby("label").cumcount() < rows.label.map((largest * shares).round())]
+
+
 def ours(model, train, test, seed):
     """No flag but the data. The time covers loading, training, calibration, the report and saving."""
     start = time.perf_counter()
     run = finetune(train=train, model=model, seed=seed, output_dir=scratch())
     seconds, scores = time.perf_counter() - start, run.predictor().evaluate(test)
-    return {"accuracy": scores["accuracy"], "ece": scores["ece"], "seconds": seconds}
+    return {name: scores[name] for name in ("accuracy", "macro_f1", "ece")} | {"seconds": seconds}
 
 
 def changed(model, train, test, seed, changes):
@@ -72,7 +83,7 @@ def names_used(train, seed, kind):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, "suite", "64", "mpnet", "ablation", "names").parse_args()
+    options = arguments(__doc__, "suite", "64", "mpnet", "ablation", "names", "unbalanced").parse_args()
     results = Results(options.results, "few_shot")
 
     def measure(method, function, task, shots, seed, *more, model=MINILM, test_rows=1000):
@@ -103,6 +114,13 @@ if __name__ == "__main__":
         measure("setfit", peers.setfit, task, 64, seed)
     for task in ("banking77", "clinc150") if "mpnet" in options.parts else []:
         measure("ours", changed, task, 5, 0, {}, model=MPNET, test_rows=5000)
+    if "unbalanced" in options.parts:
+        uneven = Results(options.results, "unbalanced")
+        for seed, task in product(range(2), ("cr", "sst5", "ag_news")):
+            for method, function in [("ours", ours), ("setfit", peers.setfit)]:
+                rows = unbalanced(options.data, task, seed)
+                uneven.measure(function, MINILM, *rows, seed, task=task, seed=seed, method=method)
+        print((100 * uneven.frame().pivot_table(["accuracy", "macro_f1"], "task", "method", margins=True)).round(1))
 
     table = results.frame()
     with pd.option_context("display.width", 200, "display.max_columns", 30):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import transformers
 from datasets import Dataset
+from sklearn.metrics import f1_score
 
 
 def setfit(model_name: str, train: pd.DataFrame, test: pd.DataFrame, seed: int) -> dict:
@@ -20,7 +21,9 @@ def setfit(model_name: str, train: pd.DataFrame, test: pd.DataFrame, seed: int) 
         Trainer(model=model, args=args, train_dataset=Dataset.from_pandas(train, preserve_index=False)).train()
         model.save_pretrained(folder)
         seconds = time.perf_counter() - start
-    return {"accuracy": np.mean(np.array(model.predict(list(test.text))) == test.label), "seconds": seconds}
+    predictions = np.array(model.predict(list(test.text)))
+    macro_f1 = f1_score(test.label, predictions, average="macro")
+    return {"accuracy": np.mean(predictions == test.label), "macro_f1": macro_f1, "seconds": seconds}
 
 
 def tokenized(frame: pd.DataFrame, tokenizer: transformers.PreTrainedTokenizerBase, classes: list) -> Dataset:
