@@ -79,6 +79,11 @@ def _ramp(rows: float, few: int, many: int) -> float:
     return float(np.interp(math.log(rows), [math.log(few), math.log(many)], [0, 1]))
 
 
+def _scarcity(rows: int) -> float:
+    """1 while the encoder can learn the rows by heart, falling to 0 as they become too many."""
+    return 1 - _ramp(rows, 400, FEW_ROWS)
+
+
 def _usual_rows_to_see(rows: int) -> float:
     return 70 * rows**0.6
 
@@ -96,7 +101,7 @@ def _word_learning(shape: Shape, options: Options) -> float:
     """
     if not shape.learns_quickly or options.lora or shape.vocabulary > LARGE_VOCABULARY:
         return 0.0
-    return min(_ramp(shape.class_sizes.mean(), 16, 32), 1 - _ramp(shape.class_sizes.sum(), 400, FEW_ROWS))
+    return min(_ramp(shape.class_sizes.mean(), 16, 32), _scarcity(shape.class_sizes.sum()))
 
 
 def final_prior(sizes: np.ndarray, shares: np.ndarray, pairs: bool) -> np.ndarray:
@@ -107,7 +112,7 @@ def final_prior(sizes: np.ndarray, shares: np.ndarray, pairs: bool) -> np.ndarra
     A few pairs teach too little for a lean to find the small class.
     """
     present, rows = sizes > 0, sizes.sum()
-    lean = 0 if pairs else 3 / present.sum() * (1 - _ramp(rows, 400, FEW_ROWS))
+    lean = 0 if pairs else 3 / present.sum() * _scarcity(rows)
     lifted = np.maximum(sizes, RARE_SHARE * sizes[present].mean())
     odds = present * shares ** _ramp(rows, FEW_ROWS, 10_000) / lifted**lean
     return odds / odds.sum()
