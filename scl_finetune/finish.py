@@ -47,7 +47,7 @@ def _settle_head(job: Job, sharpness: float | None) -> None:
     job.manifest.arrays["centres"] = unit(class_means(unit(embeddings), labels[sample], classes)).numpy()
     if sets_head:
         shares = job.class_shares()
-        prior = shares if labels.ndim > 1 else final_prior(job.corpus.sizes, shares, bool(job.corpus.columns.pair))
+        prior = shares if labels.ndim > 1 else final_prior(job.corpus.sizes, shares, job.separation)
         set_head(job.model, *final_head(inputs, labels[sample], classes, prior))
     if sharpness:
         some = slice(None, None, 1 + len(sample) // CALIBRATION_ROWS)

@@ -19,11 +19,16 @@ import yaml
 from safetensors.torch import load_file
 from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_predict
+from sklearn.preprocessing import normalize
 
 from scl_finetune import Predictor, SCLError, finetune
 from scl_finetune.data.corpus import load_corpus
 from scl_finetune.options import Options
 from scl_finetune.training import recipe
+from scl_finetune.training.head import separation
 from scl_finetune.training.job import prepare
 
 DEMO = tiny.demo()
@@ -377,10 +382,25 @@ def test_on_few_rows_the_final_head_leans_away_from_a_large_class(train, kind):
 )
 def test_the_final_prior_turns_from_small_classes_to_large_as_rows_grow(sizes, odds):
     sizes = np.array(sizes)
-    assert recipe.final_prior(sizes, sizes / sizes.sum(), pairs=False) == pytest.approx(np.array(odds) / sum(odds))
+    assert recipe.final_prior(sizes, sizes / sizes.sum(), separation=1) == pytest.approx(np.array(odds) / sum(odds))
 
 
-def test_a_few_pairs_get_an_even_head(train):
-    table = mostly_billing()
-    run = train(train=table.assign(pair=table.text.str[::-1]), text_column="text", pair_column="pair")
-    assert weights(run)["classifier.bias"].abs().max() < 1e-5
+def test_where_rows_teach_nothing_the_final_head_has_the_classes_shares(train):
+    random = np.random.default_rng(0)
+    words = " ".join(tiny.demo(3, 120).text).split()
+    texts = [" ".join(row) for row in random.choice(words, (360, 6))]
+    run = train(train=pd.DataFrame({"text": texts, "label": ["a"] * 240 + ["b"] * 120}), max_steps=2)
+    large, small = weights(run)["classifier.bias"].tolist()
+    assert large > small
+    sizes = np.array([240, 120])
+    assert recipe.final_prior(sizes, sizes / 360, separation=0.5) == pytest.approx([2 / 3, 1 / 3])
+
+
+def test_separation_is_the_auc_of_a_ridge_refitted_without_each_row():
+    random = np.random.default_rng(0)
+    labels = np.repeat([0, 1, 3], [20, 10, 5])
+    embeddings = random.normal(size=(35, 8)) + random.normal(size=(4, 8))[labels] / 2
+    inputs, wanted = normalize(normalize(embeddings) - normalize(embeddings).mean(0)), np.eye(4)[labels]
+    scores = cross_val_predict(Ridge(fit_intercept=False), inputs, wanted - wanted.mean(0), cv=35)
+    expected = roc_auc_score(wanted[:, [0, 1, 3]], scores[:, [0, 1, 3]], average="weighted")
+    assert separation(torch.from_numpy(embeddings), labels) == pytest.approx(expected)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..contrastive.pairs import unit
 from ..data.labels import strata
@@ -53,6 +54,18 @@ def centre_sample(targets: np.ndarray, classes: int, seed: int, budget: int) -> 
 def affordable_rows(short_texts: int, tokens: Tokens) -> int:
     """How many of these texts cost as much to encode as so many short ones."""
     return int(short_texts * min(1, SHORT_TEXT_TOKENS / tokens.lengths.mean()))
+
+
+def separation(embeddings: Tensor, targets: np.ndarray) -> float:
+    """A ridge regression's AUC on rows left out one at a time, weighted by class size. Chance is 0.5."""
+    labels, inputs = torch.from_numpy(targets), unit(embeddings).double()
+    inputs = unit(inputs - inputs.mean(0))
+    wanted = functional.one_hot(labels).double()
+    wanted -= wanted.mean(0)
+    precision = torch.linalg.inv(inputs @ inputs.T + torch.eye(len(inputs)))
+    scores = (wanted - precision @ wanted / precision.diag()[:, None]).T[labels]
+    rivals = labels[:, None] != labels
+    return float((((scores.diag()[:, None] > scores) & rivals).sum(1) / rivals.sum(1).clamp(min=1)).mean())
 
 
 def _prior(shares: np.ndarray, multi_label: bool) -> Tensor:

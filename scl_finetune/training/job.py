@@ -23,7 +23,7 @@ from ..model.surgery import last_linear, pool_in_model, remove_averaging, silenc
 from ..options import Options, complete, flag
 from . import recipe
 from .augment import make_edit
-from .head import affordable_rows, centre_head, centre_sample, head_inputs, set_head
+from .head import affordable_rows, centre_head, centre_sample, head_inputs, separation, set_head
 from .label_examples import borne_out, description_examples, name_examples
 from .objective import class_weights
 from .rows import Rows
@@ -41,6 +41,7 @@ class Job:
     manifest: Manifest
     source: Path  # where the base model lies on this machine
     rows: Rows  # the corpus's training rows, then any label examples
+    separation: float = 1.0  # of the classes before training; measured only where the final head depends on it
 
     def class_shares(self) -> np.ndarray:
         """The priors that the loss sees: each class's share of the rows, times its weight."""
@@ -112,6 +113,8 @@ def _start_from_rows(job: Job) -> None:
     sample = centre_sample(job.corpus.train.labels, len(classes), options.seed, budget)
     embeddings, inputs = head_inputs(job.model, job.rows.tokens, pooling, sample)
     sampled = targets = job.corpus.train.labels[sample]
+    if len(job.corpus.train) <= recipe.FEW_ROWS and not classes.multi_label:
+        job.separation = separation(embeddings, sampled)
     for kind, examples in groups.items():
         numbers, texts = np.array([number for number, _ in examples]), pd.Series([text for _, text in examples])
         vectors, own_inputs = head_inputs(job.model, tokenize(job.tokenizer, texts, job.manifest.max_length), pooling)

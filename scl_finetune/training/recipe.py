@@ -104,17 +104,20 @@ def _word_learning(shape: Shape, options: Options) -> float:
     return min(_ramp(shape.class_sizes.mean(), 16, 32), _scarcity(shape.class_sizes.sum()))
 
 
-def final_prior(sizes: np.ndarray, shares: np.ndarray, pairs: bool) -> np.ndarray:
-    """The prior of a head that is set after training. Only with plenty of rows is it the classes' own `shares`.
+def final_prior(sizes: np.ndarray, shares: np.ndarray, separation: float) -> np.ndarray:
+    """The prior of a head that is set after training: the classes' `shares` if rows are plenty or teach nothing.
 
     On few rows the encoder learns a small class by heart and puts unseen texts with the large ones, so the prior leans
     the other way. It leans less with many classes, whose logits lie closer, and no further for a rare class.
-    A few pairs teach too little for a lean to find the small class.
     """
     present, rows = sizes > 0, sizes.sum()
-    lean = 0 if pairs else 3 / present.sum() * _scarcity(rows)
+    # Two standard errors of an AUC: a handful of rows outside the largest class cannot show that they teach nothing.
+    doubt = 2 / math.sqrt(12 * max(rows - sizes.max(), 1))
+    taught = np.interp(separation + doubt, [0.6, 0.9], [0, 1])
+    follow = _ramp(rows, FEW_ROWS, 10_000) + _scarcity(rows) * (1 - taught)
+    lean = 3 / present.sum() * _scarcity(rows) * taught
     lifted = np.maximum(sizes, RARE_SHARE * sizes[present].mean())
-    odds = present * shares ** _ramp(rows, FEW_ROWS, 10_000) / lifted**lean
+    odds = present * shares**follow / lifted**lean
     return odds / odds.sum()
 
 
