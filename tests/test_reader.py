@@ -143,6 +143,7 @@ def test_long_rows_come_in_small_chunks():
         ("a.csv", 'text,label\none,a\n"two,b\nthree,a\n', "line 3: a quote"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
         ("a.csv", "```csv\r\ntext\r\none\r\n```", "code fence"),
+        ("a.csv", "Here is the file:\n\n```csv\ntext\none\n```\n", "code fence"),
         ("a.jsonl", '```\n{"text": "a"}\n```\n', "code fence"),
         ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-20], "Cannot read"),
         ("a.parquet", "not parquet", "Cannot read"),
@@ -177,3 +178,8 @@ def test_a_label_that_is_also_a_column_name_is_not_taken_for_the_header():
     rows = [["It broke", "bug"], ["Is it free?", "question"], ["Why so?", "question"]]
     assert read(delimited([["What they wrote", "Kind"], *rows])).to_numpy().tolist() == rows
     assert read(delimited(rows[::-1])).to_numpy().tolist() == rows[::-1]
+
+
+def test_a_code_fence_inside_a_text_stays():
+    text = "It fails:\n```python\nrun()\n```\n"
+    assert read(delimited([["text"], [text]])).text.tolist() == [text]
