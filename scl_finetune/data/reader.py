@@ -154,7 +154,7 @@ def _text(
     sample, text = decoded(stream, encoding)
     sample, lines = sample.removeprefix("\ufeff"), chain([text.readline().removeprefix("\ufeff")], text)
     # After a quote mark, a fence may be part of a text.
-    if suffix not in (".txt", "") and re.search(r"(^|[\r\n])```\w*[\r\n]", sample.partition('"')[0]):
+    if suffix not in (".txt", "") and re.search(r"(^\s*|[\r\n])```\w*[\r\n]", sample.partition('"')[0]):
         raise SCLError(f"{name} is wrapped in a Markdown code fence. Delete the ``` lines at its top and bottom.")
     if suffix in (".jsonl", ".ndjson") and re.match(r"\s*\[\s*\{", sample):
         suffix = ".json"  # a list of rows under the other format's name
