@@ -358,13 +358,10 @@ def test_a_run_with_no_validation_rows_is_reproduced_with_its_confidence(train):
     tiny.assert_same(weights(finetune(config=first.path / "run.yaml")), weights(first), tolerance=0)
 
 
-def mostly_billing():
-    return pd.concat([tiny.demo(1, 17), tiny.demo(2, 2)[lambda rows: rows.label == "billing"]])
-
-
 @pytest.mark.parametrize("kind", ["none", "balanced"])
 def test_on_few_rows_the_final_head_leans_away_from_a_large_class(train, kind):
-    large, *others = weights(train(train=mostly_billing(), class_weights=kind))["classifier.bias"].tolist()
+    table = pd.concat([tiny.demo(1, 17), tiny.demo(2, 2)[lambda rows: rows.label == "billing"]])
+    large, *others = weights(train(train=table, class_weights=kind))["classifier.bias"].tolist()
     assert others == pytest.approx([others[0]] * len(others)) and large < others[0]
 
 

@@ -41,7 +41,7 @@ class Job:
     manifest: Manifest
     source: Path  # where the base model lies on this machine
     rows: Rows  # the corpus's training rows, then any label examples
-    separation: float = 1.0  # of the classes before training; measured only where the final head depends on it
+    separation: float = 1.0  # of the classes before training; measured if few single-label rows are embedded then
 
     def class_shares(self) -> np.ndarray:
         """The priors that the loss sees: each class's share of the rows, times its weight."""
