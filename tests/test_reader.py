@@ -144,7 +144,7 @@ def test_long_rows_come_in_small_chunks():
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
         ("a.csv", "```csv\r\ntext\r\none\r\n```", "code fence"),
         ("a.csv", "Here is the file:\n\n```csv\ntext\none\n```\n", "code fence"),
-        ("a.csv", "\n  ```csv\ntext\none\n```\n", "code fence"),
+        ("a.csv", "\n  ```csv\ntext\none\n  ```\n", "code fence"),
         ("a.jsonl", '```\n{"text": "a"}\n```\n', "code fence"),
         ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-20], "Cannot read"),
         ("a.parquet", "not parquet", "Cannot read"),
