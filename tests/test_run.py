@@ -382,11 +382,12 @@ def test_the_final_prior_turns_from_small_classes_to_large_as_rows_grow(sizes, o
     assert recipe.final_prior(sizes, sizes / sizes.sum(), separation=1) == pytest.approx(np.array(odds) / sum(odds))
 
 
-def test_where_rows_teach_nothing_the_final_head_has_the_classes_shares(train):
+@pytest.mark.parametrize("options", [{}, {"scl_lambda": 1, "head": "random", "label_examples": False}])
+def test_where_rows_teach_nothing_the_final_head_has_the_classes_shares(train, options):
     random = np.random.default_rng(0)
     words = " ".join(tiny.demo(3, 120).text).split()
     texts = [" ".join(row) for row in random.choice(words, (360, 6))]
-    run = train(train=pd.DataFrame({"text": texts, "label": ["a"] * 240 + ["b"] * 120}), max_steps=2)
+    run = train(train=pd.DataFrame({"text": texts, "label": ["a"] * 240 + ["b"] * 120}), max_steps=2, **options)
     large, small = weights(run)["classifier.bias"].tolist()
     assert large > small
     sizes = np.array([240, 120])

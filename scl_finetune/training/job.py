@@ -41,7 +41,7 @@ class Job:
     manifest: Manifest
     source: Path  # where the base model lies on this machine
     rows: Rows  # the corpus's training rows, then any label examples
-    separation: float = 1.0  # of the classes before training; measured if few single-label rows are embedded then
+    separation: float = 1.0  # of the classes before training; measured where a final head may lean
 
     def class_shares(self) -> np.ndarray:
         """The priors that the loss sees: each class's share of the rows, times its weight."""
@@ -92,7 +92,7 @@ def _rows(corpus: Corpus, tokenizer: Any, max_length: int) -> Rows:
 
 
 def _start_from_rows(job: Job) -> None:
-    """Add the label examples that fit, and put the head at the class centres."""
+    """Measure the separation, add the label examples that fit, and put the head at the class centres."""
     options, classes, pooling = job.options, job.corpus.classes, job.manifest.pooling
     assert classes is not None
     groups = {}
@@ -107,7 +107,7 @@ def _start_from_rows(job: Job) -> None:
         raise SCLError(
             "--label-descriptions serve as examples of single texts: not with pairs, or with --recipe paper."
         )
-    if options.head != "centres" and not groups:
+    if options.head != "centres" and options.scl_lambda < 1 and not groups:
         return
     budget = affordable_rows(CENTRE_ROWS, job.rows.tokens)
     sample = centre_sample(job.corpus.train.labels, len(classes), options.seed, budget)
