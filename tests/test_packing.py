@@ -135,7 +135,15 @@ def test_long_texts_of_one_length_go_in_several_blocks_with_the_same_gradients(f
     tiny.assert_same(with_gradients(features, model, batch, "cls"), with_gradients(stock, model, batch, "cls"))
 
 
-@given(st.lists(st.integers(1, 200), min_size=1, max_size=70), st.booleans())
+@pytest.mark.parametrize(("shortest", "longest"), [(6, 24), (30, 90)])
+def test_on_a_cpu_few_slots_are_unused(shortest, longest):
+    torch.manual_seed(0)
+    batches = torch.randint(shortest, longest, (50, 32))
+    slots = sum(len(plan(lengths, torch.device("cpu")).owners) for lengths in batches.tolist())
+    assert slots < 1.03 * batches.sum()
+
+
+@given(st.lists(st.integers(1, 40) | st.integers(1, 200), min_size=1, max_size=70), st.booleans())
 def test_layout_gives_each_token_its_own_slot_within_one_row(lengths, few_shapes):
     layout = plan(lengths, torch.device("cpu"), few_shapes)
     numbered = torch.arange(1, 200 * len(lengths) + 1).view(-1, 200)

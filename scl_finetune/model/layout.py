@@ -15,6 +15,8 @@ from torch.nn.functional import pad
 
 # On a CPU, texts of one length repay an attention call of their own from this many tokens. A GPU wants one call.
 OWN_BLOCK_TOKENS = 128
+# So does a single text of this length: a row holds too few of them to be filled well.
+OWN_BLOCK_LENGTH = 48
 # Attention over a row this wide costs about as much as the rest of the layer.
 COSTLY_WIDTH = 600
 # On a CPU a block holds about this many scores a head, so that they stay in the cache.
@@ -27,6 +29,10 @@ class Block(NamedTuple):
     rows: int
     width: int
     mixed: bool
+
+
+# A block, and each text's (row, column) in it.
+Packing = tuple[Block, list[tuple[int, int]]]
 
 
 class Layout(NamedTuple):
@@ -57,8 +63,8 @@ def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
 
 
-def _deal(lengths: list[int], rows: int) -> tuple[Block, list[tuple[int, int]]]:
-    """Put each text, longest first, into the emptiest row. Gives the block and each text's (row, column)."""
+def _deal(lengths: list[int], rows: int) -> Packing:
+    """Put each text, longest first, into the emptiest row."""
     loads = [(0, row) for row in range(rows)]
     places = []
     for length in lengths:
@@ -68,10 +74,31 @@ def _deal(lengths: list[int], rows: int) -> tuple[Block, list[tuple[int, int]]]:
     return Block(rows, max(loads)[0], mixed=True), places
 
 
-def _pack(lengths: list[int]) -> tuple[Block, list[tuple[int, int]]]:
+def _fill(lengths: list[int], width: int) -> Packing:
+    """Give each row the longest text left, and those that fill it best. Tighter than dealing, but quadratic."""
+    left, places, rows = list(range(len(lengths))), {}, 0
+    while left:
+        totals = [1]  # bit t of the k-th is set if some of the last k texts have t tokens in all
+        fitting = (2 << (width - lengths[left[0]])) - 1
+        for text in left[:0:-1]:
+            totals.append((totals[-1] | totals[-1] << lengths[text]) & fitting)
+        room = lengths[left[0]] + totals[-1].bit_length() - 1
+        for text, reachable in zip(left, reversed(totals), strict=True):
+            if (reachable << lengths[text] >> room) & 1:
+                room -= lengths[text]
+                places[text] = rows, room
+        left, rows = [text for text in left if text not in places], rows + 1
+    return Block(rows, width, mixed=True), [places[text] for text in range(len(lengths))]
+
+
+def _pack(lengths: list[int], on_cpu: bool) -> Packing:
+    """Only a CPU takes long enough over an unused slot to repay filling, and it has few texts left to pack."""
     full_rows = sum(lengths) // lengths[0]
-    counts = {full_rows + 1, full_rows, full_rows - 1, full_rows * 3 // 4, full_rows // 2, len(lengths)}
-    trials = (_deal(lengths, rows) for rows in sorted(counts) if 0 < rows <= len(lengths))
+    near = {full_rows + 1, full_rows, full_rows - 1, full_rows * 3 // 4, full_rows // 2, len(lengths)}
+    counts = [rows for rows in sorted(near) if 0 < rows <= len(lengths)]
+    trials = [_deal(lengths, rows) for rows in counts]
+    if on_cpu:
+        trials += [_fill(lengths, max(lengths[0], sum(lengths) // rows + 1)) for rows in counts[:-1]]
     return min(trials, key=lambda trial: trial[0].rows * trial[0].width * (COSTLY_WIDTH + trial[0].width))
 
 
@@ -81,7 +108,7 @@ def _round_up(number: int, digits: int) -> int:
     return -(-number // step) * step
 
 
-def _pack_round(lengths: list[int]) -> tuple[Block, list[tuple[int, int]]]:
+def _pack_round(lengths: list[int]) -> Packing:
     width = _round_up(max(lengths[0], NARROWEST_ROUND_ROW), 1)
     rows = _round_up(-(-sum(lengths) // width), 3)
     while (trial := _deal(lengths, rows))[0].width > width:
@@ -91,21 +118,22 @@ def _pack_round(lengths: list[int]) -> tuple[Block, list[tuple[int, int]]]:
 
 def plan(lengths: list[int], device: torch.device, few_shapes: bool = False) -> Layout:
     """With `few_shapes` there is one block of a round size, which many batches share."""
-    by_length = defaultdict(list)
+    by_length, on_cpu = defaultdict(list), device.type == "cpu"
     for text, length in enumerate(lengths):
         by_length[length].append(text)
     blocks, starts, rest, used = [], [0] * len(lengths), [], 0
     for length, texts in sorted(by_length.items(), reverse=True):
-        apart = len(by_length) == 1 or (device.type == "cpu" and length * len(texts) >= OWN_BLOCK_TOKENS)
-        if apart and not few_shapes:
-            most = max(1, CPU_BLOCK_SCORES // length**2) if device.type == "cpu" else len(texts)
+        repays = length >= OWN_BLOCK_LENGTH or length * len(texts) >= OWN_BLOCK_TOKENS
+        if (len(by_length) == 1 or (on_cpu and repays)) and not few_shapes:
+            most = max(1, CPU_BLOCK_SCORES // length**2) if on_cpu else len(texts)
             blocks += [Block(min(most, len(texts) - at), length, mixed=False) for at in range(0, len(texts), most)]
             for text in texts:
                 starts[text], used = used, used + length
         else:
             rest += texts
     if rest:
-        block, places = (_pack_round if few_shapes else _pack)([lengths[text] for text in rest])
+        mixed = [lengths[text] for text in rest]
+        block, places = _pack_round(mixed) if few_shapes else _pack(mixed, on_cpu)
         blocks.append(block)
         for text, (row, column) in zip(rest, places, strict=True):
             starts[text] = used + row * block.width + column
