@@ -9,6 +9,8 @@ from scl_finetune import finetune
 from scl_finetune.data import splits
 from scl_finetune.experiments.compare import paired_interval
 
+RATES = (1e-4, 3e-4)
+
 
 def preset(data, task, options):
     scores = finetune(task=task, data_dir=data, output_dir=scratch(), report=False, **options).metrics["test"]
@@ -32,25 +34,34 @@ if __name__ == "__main__":
     options = arguments(__doc__, "stock", "ours", "folds", "calibration", "multi-label", "rejection").parse_args()
     results, data = Results(options.results, "full_data"), options.data
 
-    def race(rows, seed, task, sides):
-        for rate in (1e-4, 3e-4) if "stock" in sides else []:
+    def race(rows, seed, task, sides, rates=RATES):
+        for rate in rates if "stock" in sides else []:
             results.measure(
                 peers.stock_trainer, MINILM, *rows, rate, seed, task=task, seed=seed, method=f"stock {rate:g}"
             )
         if "ours" in sides:
             results.measure(ours, MINILM, *rows, seed, task=task, seed=seed, method="ours")
 
-    # trec has 500 test rows, so one seed cannot tell a point's difference.
-    for task, seed in [("trec", 0), ("trec", 1), ("trec", 2), ("banking77", 0)]:
-        race([load(data, task, split) for split in ("train", "test")], seed, task, options.parts)
+    def verdict(task):
+        runs = results.frame().query("task == @task")
+        scores = 100 * runs.pivot_table("accuracy", "seed", "method")
+        low, high = paired_interval((scores.ours - scores[scores.drop(columns="ours").mean().idxmax()]).to_numpy())
+        print(task, runs.groupby("method")[["accuracy", "seconds"]].mean().round(4), sep="\n")
+        print(f"ours, less the stock Trainer's better rate: {low:+.1f} to {high:+.1f}")
+
+    trec, banking = ([load(data, task, split) for split in ("train", "test")] for task in ("trec", "banking77"))
+    # One seed cannot tell a point's difference on trec's 500 test rows. Three show that the lower rate suits it.
+    for seed in range(10):
+        race(trec, seed, "trec", options.parts, RATES if seed < 3 else [min(RATES)])
+    if {"stock", "ours"} <= set(options.parts):
+        verdict("trec")
+    race(banking, 0, "banking77", options.parts)
     if "folds" in options.parts:
-        trec = load(data, "trec", "train")
-        fold = splits.folds(trec.label.factorize()[0], splits.units(trec), 5, seed=0)
+        rows = trec[0]
+        fold = splits.folds(rows.label.factorize()[0], splits.units(rows), 5, seed=0)
         for seed in range(5):
-            race([trec[fold != seed], trec[fold == seed]], seed, "trec folds", ["stock", "ours"])
-        folds = 100 * results.frame().query("task == 'trec folds'").pivot_table("accuracy", "seed", "method")
-        low, high = paired_interval((folds.ours - folds[folds.drop(columns="ours").mean().idxmax()]).to_numpy())
-        print(folds.mean().round(1), f"ours, less the stock Trainer's better rate: {low:+.1f} to {high:+.1f}", sep="\n")
+            race([rows[fold != seed], rows[fold == seed]], seed, "trec folds", ["stock", "ours"])
+        verdict("trec folds")
     if "calibration" in options.parts:
         results.measure(preset, data, "emotion", {}, task="emotion", method="ours")
         for task, shots in [("emotion", 8), ("banking77", 5)]:
