@@ -107,13 +107,14 @@ def _start_from_rows(job: Job) -> None:
         raise SCLError(
             "--label-descriptions serve as examples of single texts: not with pairs, or with --recipe paper."
         )
-    if options.head != "centres" and options.scl_lambda < 1 and not groups:
+    few = len(job.corpus.train) <= recipe.FEW_ROWS and not classes.multi_label
+    if not (options.head == "centres" or groups or (few and options.scl_lambda == 1)):
         return
     budget = affordable_rows(CENTRE_ROWS, job.rows.tokens)
     sample = centre_sample(job.corpus.train.labels, len(classes), options.seed, budget)
     embeddings, inputs = head_inputs(job.model, job.rows.tokens, pooling, sample)
     sampled = targets = job.corpus.train.labels[sample]
-    if len(job.corpus.train) <= recipe.FEW_ROWS and not classes.multi_label:
+    if few:
         job.separation = separation(embeddings, sampled)
     for kind, examples in groups.items():
         numbers, texts = np.array([number for number, _ in examples]), pd.Series([text for _, text in examples])
