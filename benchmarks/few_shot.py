@@ -26,6 +26,7 @@ PLAIN_CE = {
     "dropout": True,
     "freeze_embeddings": True,
     "head_learning_rate": 3e-3,
+    "shared_gradient": 1,
 }
 # From 20 rows a class the default holds some out to validate on. SetFit trains on them all, as --shots does.
 ALL_ROWS = {"validation_share": 0}
@@ -33,6 +34,7 @@ ABLATIONS = {
     "λ = 0": {"scl_lambda": 0},
     "no label names": {"label_examples": False},
     "[CLS] pooling": {"pooling": "cls"},
+    "plain gradients": {"shared_gradient": 1},
     "no training": {"max_steps": 1, "learning_rate": 1e-12},
     "plain CE": PLAIN_CE,
 }

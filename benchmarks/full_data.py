@@ -74,7 +74,7 @@ if __name__ == "__main__":
     if "rejection" in options.parts:
         for method, changes in [
             ("ours", {}),
-            ("plain CE", {"scl_lambda": 0, "head": "random", "head_learning_rate": 3e-3}),
+            ("plain CE", {"scl_lambda": 0, "head": "random", "head_learning_rate": 3e-3, "shared_gradient": 1}),
         ]:
             results.measure(rejection, data, changes, task="clinc150", method=method)
     print(results.frame().to_string())

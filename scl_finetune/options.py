@@ -118,6 +118,9 @@ class Objective:
     decay_to_start: float = option(
         0.0, "weight decay towards the encoder's starting weights, apart from word embeddings", "0 or more", auto=True
     )
+    shared_gradient: float = option(
+        1.0, "a factor on the part of the encoder's gradients that moves all tokens alike", "0 or more", auto=True
+    )
     chunk_size: int | None = option(None, "the gradient cache: texts encoded at a time", "above 0", auto=True)
     packing: bool = option(True, "skip padding, for the model families where that is proven")
     cuda_graphs: bool = option(True, "on one GPU, replay small packed steps in place of launching each kernel")

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from .config import FORMAT_VERSION, overlay, read_config
+from .config import FIELDS, FORMAT_VERSION, overlay, read_config
 from .data.reader import is_path
 from .errors import SCLError
 from .manifest import model_files
@@ -97,7 +97,12 @@ class RunFolder:
 
     def recorded_options(self, given: dict[str, Any]) -> dict[str, Any]:
         """For a resume: what the run was started with, under what is given now."""
-        return overlay(read_config(self._record), given) if self._record.is_file() else given
+        if not self._record.is_file():
+            return given
+        # The recipe must not pick an option that is newer than the record.
+        automatic = [spec for spec in FIELDS.values() if spec.metadata["auto"]]
+        unpicked = {spec.name: spec.default for spec in automatic if spec.default is not None}
+        return overlay(unpicked | read_config(self._record), given)
 
     def check_same(self, options: Options, fingerprint: str) -> None:
         if not self._record.is_file():

@@ -183,6 +183,7 @@ def test_two_processes_equal_one_on_the_joined_batch(encoder):
         tiny.assert_same(second[name], expected)
     tiny.assert_same(first["queue"], second["queue"], tolerance=0)
     tiny.assert_same(first["resumed"], first["unbroken"], tolerance=0)
+    tiny.assert_same(first["unbroken"], second["unbroken"], tolerance=0)
     batch = dict(tiny.tokenizer().pad({"input_ids": list(tiny.dataset(13)["input_ids"])}, return_tensors="pt"))
     tiny.assert_same([first["predictions"]], [features(tiny.model(), batch).logits.detach()])
     assert [path.name for path in Path("runs").iterdir()] == ["demo-1"] and Path("runs/demo-1/metrics.json").exists()

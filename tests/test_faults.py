@@ -110,6 +110,17 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(command, encoder, un
     tiny.assert_same(weights("runs/demo-1"), unbroken, tolerance=0)
 
 
+def test_a_resume_does_not_let_the_recipe_pick_an_option_that_is_newer_than_the_run(encoder):
+    quick = {"task": "demo", "shots": 4, "max_steps": 2, "report": False}
+    sentence_encoder = finetune(model=encoder, pooling="mean", **quick).path
+    assert finetune(model=sentence_encoder, **quick).options.shared_gradient != 1
+    older = finetune(model=sentence_encoder, shared_gradient=1, **quick).path
+    settings = yaml.safe_load((older / "run.yaml").read_text())
+    del settings["shared_gradient"]
+    (older / "run.yaml").write_text(yaml.safe_dump(settings))
+    assert finetune(output_dir=older, resume=True).options.shared_gradient == 1
+
+
 def train_on_a_full_disk(folder, encoder, most_bytes, save_steps):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))

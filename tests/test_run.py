@@ -280,7 +280,7 @@ def test_the_recipe_has_no_cliff():
     by_rows["seen"] = by_rows.max_steps * by_rows.batch_size
     always = by_rows[["seen", "learning_rate", "scl_lambda", "head_learning_rate"]]
     assert np.log(always).diff().abs().max(axis=None) < np.log(1.2)
-    phased_in = by_rows[["embedding_learning_rate", "decay_to_start"]].fillna(0)
+    phased_in = by_rows[["embedding_learning_rate", "decay_to_start", "shared_gradient"]].fillna(0)
     assert (phased_in.diff().abs().max() < 0.2 * phased_in.max()).all()
 
 
@@ -302,6 +302,25 @@ def test_word_embeddings_train_only_beside_decay_to_the_start(rows, changes, giv
     assert chosen.freeze_embeddings != learns_words
     assert (chosen.embedding_learning_rate or 0) == pytest.approx(10 * chosen.learning_rate * learns_words)
     assert chosen.decay_to_start * chosen.learning_rate == pytest.approx(0.05 * learns_words, abs=0.01 * learns_words)
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "given", "factor"),
+    [
+        (32, {}, {}, 7),
+        (128, {}, {}, 1),
+        (400, {"class_sizes": np.full(80, 5)}, {}, 1),
+        (2000, {}, {}, 1),
+        (6000, {}, {}, 0),
+        (6000, {}, {"dropout": True}, 1),
+        (6000, {}, {"epochs": 10, "dropout": False}, 1),
+        (32, {"own_pooling": None}, {}, 1),
+        (32, {"pairs": True}, {}, 1),
+        (32, {}, {"recipe": "paper"}, 1),
+    ],
+)
+def test_the_shared_gradient_is_raised_on_few_rows_and_dropped_in_a_short_run_on_many(rows, changes, given, factor):
+    assert choices_for(rows, given, **changes).shared_gradient == factor
 
 
 def test_a_rate_for_the_word_embeddings_unfreezes_them():

@@ -76,6 +76,27 @@ def test_decay_to_start_and_the_embeddings_rate_follow_a_plain_loop(family):
     tiny.assert_same(ours.model.state_dict(), expected.state_dict())
 
 
+@pytest.mark.parametrize(("factor", "accumulation"), [(0, 1), (0, 2), (7, 2)])
+def test_the_shared_gradient_is_that_of_layers_whose_mean_input_is_scaled(factor, accumulation):
+    rows, model, means = tiny.dataset(16), tiny.model(), {}
+
+    def shifted(layer, inputs, _):
+        shift = (factor - 1) * means.setdefault(layer, inputs[0].detach().flatten(0, -2).mean(0))
+        return torch.nn.functional.linear(inputs[0] + shift, layer.weight, layer.bias - layer.weight.detach() @ shift)
+
+    for layer in model.base_model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(shifted)
+    expected = []
+    for step in np.arange(16).reshape(-1, accumulation, 8):
+        model.zero_grad()
+        for batch in step:
+            (model(**collated(rows.select(batch))).loss / accumulation).backward()
+        expected.append(tiny.gradients(model))
+    settings = {"scl_lambda": 0, "packing": False, "gradient_accumulation_steps": accumulation}
+    tiny.assert_same(tiny.step_gradients("out", tiny.model(), rows, shared_gradient=factor, **settings), expected)
+
+
 def test_the_contrastive_term_alone_reaches_the_encoder():
     gradients = tiny.step_gradients("out", tiny.model(), tiny.dataset(8), scl_lambda=1)[0]
     assert gradients["bert.embeddings.word_embeddings.weight"].abs().max() > 1e-4
@@ -144,6 +165,7 @@ def legacy_model():
     [
         {},
         {"negatives": "moco", "sampler": "class-aware", "decay_to_start": 100, "embedding_learning_rate": 1e-2},
+        {"shared_gradient": 7},
         {"mode": "simcse", "negatives": "bank", "augment": "delete"},
     ],
 )

@@ -27,6 +27,7 @@ if __name__ == "__main__":
     }
     assert torch.distributed.get_world_size() == 2
     uneven = {"per_device_train_batch_size": 4, "max_steps": 12, "negatives": "moco", "sampler": "class-aware"}
+    uneven["shared_gradient"] = 7
     for name, checkpoint in [("unbroken", None), ("resumed", "unbroken/checkpoint-5")]:
         trainer = tiny.trainer(
             name, tiny.model(dropout=0.1), tiny.dataset(27), save_strategy="steps", save_steps=5, **uneven

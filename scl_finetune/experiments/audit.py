@@ -26,6 +26,8 @@ from .ledger import refuse_run_options
 MERGE_SHARE = 0.2
 # A judge need not be the best model: on a large fold it sees so many rows, and each at least once.
 LARGE_FOLD, ROWS_SEEN = 5500, 12_000
+# The jury's constants were fitted to judges that train with plain gradients.
+JUDGE = {"shared_gradient": 1.0}
 
 
 @dataclass
@@ -50,8 +52,9 @@ def _out_of_fold(corpus: Corpus, given: dict[str, Any], asked: Options, count: i
         shorten = len(known) > LARGE_FOLD and not given.keys() & {"epochs", "max_steps"}
         brief = {"epochs": max(1, ROWS_SEEN / len(known))} if shorten else {}
         sharp = {"dropout": differ_by_dropout(asked)}  # dropout blurs the unlikely classes, which rank the suspects
+        settings = JUDGE | sharp | brief | given
         with only_warnings():
-            predictor = fit(Corpus({"train": known}, corpus.columns, corpus.classes), sharp | brief | given).predictor
+            predictor = fit(Corpus({"train": known}, corpus.columns, corpus.classes), settings).predictor
         verdict = jury.judge(predictor, np.flatnonzero(fold == number))
         # A class that no other fold has gives no evidence either way.
         unseen = class_sizes(known.strata, rows.strata.max() + 1)[rows.strata[fold == number]] == 0

@@ -1,5 +1,9 @@
-"""The optimiser's side of a step: a module's own rate, decay towards the start, and cheaper clipping."""
+"""The optimiser's side of a step: a module's own rate, decay towards the start, shared gradients and clipping."""
 
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +33,45 @@ class Start:
     def pull(self, share: float) -> None:
         if self.weights:
             torch._foreach_lerp_(list(self.trained.values()), list(self.weights.values()), min(share, 1.0))
+
+
+class InputMeans:
+    """The mean input of each linear layer that trains, on the first batch.
+
+    A weight's gradient has a shared part, its bias's gradient times that mean, which moves every token alike.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.layers = {
+            name: layer
+            for name, layer in model.base_model.named_modules(prefix="input_mean")
+            if isinstance(layer, nn.Linear) and layer.bias is not None
+            if layer.weight.requires_grad and layer.bias.requires_grad
+        }
+        self.means = {name: layer.weight.new_zeros(layer.in_features) for name, layer in self.layers.items()}
+        self.measured = False
+
+    def measure(self, forward: Callable[[], Any], over_processes: Callable[[Tensor], Tensor]) -> None:
+        sums: dict[str, Any] = defaultdict(int)
+        counts = Counter[str]()
+
+        def note(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            tokens = inputs[0].flatten(0, -2)
+            sums[name] += tokens.sum(0, dtype=torch.float32)
+            counts[name] += len(tokens)
+
+        with ExitStack() as hooks:
+            for name, layer in self.layers.items():
+                hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
+            forward()
+        for name, count in counts.items():
+            self.means[name].copy_(over_processes(sums[name] / count))
+        self.measured = True
+
+    def scale_shared_gradient(self, factor: float) -> None:
+        for name, layer in self.layers.items():
+            if layer.weight.grad is not None and layer.bias.grad is not None:
+                layer.weight.grad.addr_(layer.bias.grad, self.means[name], alpha=factor - 1)
 
 
 def can_clip_in_step(optimizer: Any) -> bool:

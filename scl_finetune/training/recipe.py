@@ -94,14 +94,27 @@ def _rows_to_see(shape: Shape) -> float:
     return max(min(usual, quick) if shape.learns_quickly else usual, shape.rows)
 
 
+def _words_recur(shape: Shape) -> float:
+    """From 0 to 1, as a class gets enough rows for its telling words to recur."""
+    return _ramp(shape.class_sizes.mean(), 16, 32)
+
+
 def _word_learning(shape: Shape, options: Options) -> float:
     """From 0 to 1: how far word embeddings take over from the layers as the place where single words are learnt.
 
-    That needs enough rows a class for telling words to recur. With plenty of rows, the layers no longer overfit them.
+    With plenty of rows, the layers no longer overfit them.
     """
     if not shape.learns_quickly or options.lora or shape.vocabulary > LARGE_VOCABULARY:
         return 0.0
-    return min(_ramp(shape.class_sizes.mean(), 16, 32), _scarcity(shape.class_sizes.sum()))
+    return min(_words_recur(shape), _scarcity(shape.class_sizes.sum()))
+
+
+def _shared_gradient(shape: Shape, hurried: bool) -> float:
+    """Steps that move all tokens alike cannot learn single words by heart, but they slow a short run on many rows."""
+    if hurried:
+        return 0.0
+    handful = 1 - max(_words_recur(shape), _ramp(shape.class_sizes.sum(), 64, 192))
+    return _rounded(7**handful)
 
 
 def final_prior(sizes: np.ndarray, shares: np.ndarray, separation: float) -> np.ndarray:
@@ -220,6 +233,9 @@ def for_schedule(shape: Shape, options: Options, given: dict[str, Any], rows_a_s
     brief = shape.learns_quickly and shape.rows > FEW_ROWS and epochs <= BRIEF_EPOCHS
     if brief and options.recipe == "auto" and not differ_by_dropout(options):
         chosen["dropout"] = False
+    if shape.learns_quickly and options.recipe == "auto" and not options.lora:
+        hurried = brief and not (chosen | given).get("dropout", True)
+        chosen["shared_gradient"] = _shared_gradient(shape, hurried)
     picks = (
         shape.validation_rows >= ROWS_TO_PICK_BY and epochs > 1 and given.get("scl_lambda") != 1 and not options.shots
     )

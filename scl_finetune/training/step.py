@@ -23,7 +23,7 @@ from ..options import Objective
 from . import gradcache
 from .augment import edited, make_edit
 from .objective import contrastive_loss
-from .optimizer import Start
+from .optimizer import InputMeans, Start
 from .views import TEXTS_A_ROW, Inputs, Views, make_views, view_count
 
 
@@ -73,6 +73,7 @@ class Step:
         self.queue: Queue | None = None
         self.key_encoder: Encoder | None = None
         self.start: Start | None = None
+        self.input_means: InputMeans | None = None
         self.parts: dict[str, Tensor] = {}
         self.paths_logged: set[str | None] = set()
 
@@ -83,6 +84,8 @@ class Step:
             self.key_encoder = copy.deepcopy(self.encoder).requires_grad_(False).train()
         if self.objective.decay_to_start:
             self.start = Start(unwrap(self.encoder.model))
+        if self.objective.shared_gradient != 1:
+            self.input_means = InputMeans(unwrap(self.encoder.model))
 
     def _changed(self, inputs: Inputs) -> Inputs:
         if self.edit is None:
@@ -163,6 +166,9 @@ class Step:
         """The loss on the batch of all processes, and this process's logits."""
         views = self._views(batch, training=True)
         self._log_path(views.inputs)
+        if self.input_means and not self.input_means.measured:
+            forward = partial(self._without_gradient, self.encoder, views.inputs)
+            self.input_means.measure(forward, partial(self.accelerator.reduce, reduction="mean"))
         keys = None
         if self.key_encoder is not None:
             others = views if views.is_first.all() else views.rows(~views.is_first)
@@ -203,7 +209,8 @@ class Step:
         if self.key_encoder is not None:
             pairs = zip(self.key_encoder.named_parameters("key"), self.encoder.parameters(), strict=True)
             weights |= {name: key for (name, key), query in pairs if query.requires_grad}
-        return {name: weight.data for name, weight in weights.items()} | (self.start.weights if self.start else {})
+        noted = (self.start.weights if self.start else {}) | (self.input_means.means if self.input_means else {})
+        return {name: weight.data for name, weight in weights.items()} | noted
 
     def state(self) -> dict[str, Tensor]:
         queue = self.queue.state() if self.queue else {}
@@ -214,10 +221,12 @@ class Step:
         queue = {name.removeprefix("queue."): values for name, values in state.items() if name.startswith("queue.")}
         if weights.keys() - state.keys() or bool(queue) != bool(self.queue):
             raise SCLError(
-                "The checkpoint was made with other `negatives`, `projection` or `decay_to_start`. "
+                "The checkpoint was made with other `negatives`, `projection`, `decay_to_start` or `shared_gradient`. "
                 "Resume with the same ones."
             )
         for name, weight in weights.items():
             weight.copy_(state[name])
+        if self.input_means:
+            self.input_means.measured = True
         if self.queue:
             self.queue.restore({name: values.to(self.accelerator.device) for name, values in queue.items()})

@@ -226,6 +226,12 @@ class SCLTrainer(SafeTrainer):
             loss, outputs = self.step.evaluate(inputs)  # type: ignore[assignment]
         return (loss, SequenceClassifierOutput(loss=loss, logits=outputs)) if return_outputs else loss
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if self.step.input_means and self.accelerator.sync_gradients:
+            self.step.input_means.scale_shared_gradient(self.scl.shared_gradient)
+        return loss
+
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
     ) -> Any:
