@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from .config import FIELDS, FORMAT_VERSION, overlay, read_config
+from .config import FORMAT_VERSION, overlay, read_config, typed
 from .data.reader import is_path
 from .errors import SCLError
 from .manifest import model_files
@@ -42,6 +42,10 @@ def settings_of(options: dict[str, Any]) -> dict[str, Any]:
         if value is not None and name not in UNRECORDED:
             settings["lambda" if name == "scl_lambda" else name] = function_name(value) if callable(value) else value
     return settings
+
+
+# A record lacks the options that are newer than it. They had these values, whatever the recipe would pick.
+DEFAULTS = settings_of(vars(Options()))
 
 
 def to_yaml(settings: dict[str, Any]) -> str:
@@ -99,18 +103,14 @@ class RunFolder:
         """For a resume: what the run was started with, under what is given now."""
         if not self._record.is_file():
             return given
-        # The recipe must not pick an option that is newer than the record.
-        automatic = [spec for spec in FIELDS.values() if spec.metadata["auto"]]
-        unpicked = {spec.name: spec.default for spec in automatic if spec.default is not None}
-        return overlay(unpicked | read_config(self._record), given)
+        return overlay(typed(DEFAULTS) | read_config(self._record), given)
 
     def check_same(self, options: Options, fingerprint: str) -> None:
         if not self._record.is_file():
             return
         way_out = "Resume with the same, or start again with --overwrite in place of --resume."
-        # An option that the record lacks, being newer than it, had its default.
-        defaults, now = (yaml.safe_load(to_yaml(settings_of(vars(each)))) for each in (Options(), options))
-        old, now = defaults | yaml.safe_load(self._record.read_bytes()), defaults | now
+        old = DEFAULTS | yaml.safe_load(self._record.read_bytes())
+        now = yaml.safe_load(to_yaml(settings_of(vars(options))))
         names = [name for name in old | now if name not in FREE_ON_RESUME and old.get(name) != now.get(name)]
         if names:
             changes = "; ".join(f"{flag(name)} was {old.get(name)}, now {now.get(name)}" for name in names)

@@ -55,6 +55,7 @@ def test_half_precision_is_as_near_float32_as_the_padded_path_is(family, precisi
         {"negatives": "moco"},
         {"negatives": "bank"},
         {"mode": "simcse"},
+        {"shared_gradient": 7},
         {"dataloader_num_workers": 1},
     ],
 )

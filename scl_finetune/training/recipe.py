@@ -109,10 +109,8 @@ def _word_learning(shape: Shape, options: Options) -> float:
     return min(_words_recur(shape), _scarcity(shape.class_sizes.sum()))
 
 
-def _shared_gradient(shape: Shape, hurried: bool) -> float:
-    """Steps that move all tokens alike cannot learn single words by heart, but they slow a short run on many rows."""
-    if hurried:
-        return 0.0
+def _shared_gradient(shape: Shape) -> float:
+    """Steps that move all tokens alike cannot learn single words by heart."""
     handful = 1 - max(_words_recur(shape), _ramp(shape.class_sizes.sum(), 64, 192))
     return _rounded(7**handful)
 
@@ -234,8 +232,8 @@ def for_schedule(shape: Shape, options: Options, given: dict[str, Any], rows_a_s
     if brief and options.recipe == "auto" and not differ_by_dropout(options):
         chosen["dropout"] = False
     if shape.learns_quickly and options.recipe == "auto" and not options.lora:
-        hurried = brief and not (chosen | given).get("dropout", True)
-        chosen["shared_gradient"] = _shared_gradient(shape, hurried)
+        hurried = brief and not (chosen | given).get("dropout", True)  # the shared part only slows such a run
+        chosen["shared_gradient"] = 0.0 if hurried else _shared_gradient(shape)
     picks = (
         shape.validation_rows >= ROWS_TO_PICK_BY and epochs > 1 and given.get("scl_lambda") != 1 and not options.shots
     )
