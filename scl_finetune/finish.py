@@ -17,6 +17,8 @@ from .training.job import Job
 from .training.recipe import FEW_ROWS, final_prior
 
 CALIBRATION_ROWS = 5000
+# A trained class lies close together, so these place its centre well enough to judge typicality by.
+ROWS_A_CENTRE = 64
 
 
 def score(
@@ -42,6 +44,8 @@ def _settle_head(job: Job, sharpness: float | None) -> None:
     few = len(job.corpus.train) <= FEW_ROWS and labels.ndim == 1 and job.options.head == "centres"
     sets_head = few or job.options.scl_lambda == 1
     budget = FEW_ROWS if sets_head else affordable_rows(FEW_ROWS, job.rows.tokens)
+    if not (sets_head or sharpness):
+        budget = min(budget, ROWS_A_CENTRE * classes)
     sample = centre_sample(labels, classes, job.options.seed, budget)
     embeddings, inputs = head_inputs(job.model, job.rows.tokens, job.manifest.pooling, sample)
     job.manifest.arrays["centres"] = unit(class_means(unit(embeddings), labels[sample], classes)).numpy()
