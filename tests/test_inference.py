@@ -11,11 +11,14 @@ import pytest
 import tiny
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
 from sklearn import metrics as reference
+from sklearn.preprocessing import normalize
 
 from scl_finetune import Predictor, SCLError, export
 from scl_finetune.data import grid
 from scl_finetune.data.corpus import load_corpus
+from scl_finetune.data.splits import per_class
 from scl_finetune.metrics import calibration_error
 from scl_finetune.options import Options
 from scl_finetune.training import calibration
@@ -133,6 +136,20 @@ def test_the_true_temperature_and_thresholds_are_recovered():
     assert calibration.logit_scale(3 * wide, drawn) == pytest.approx(1 / 3, rel=0.05)
     probabilities = logits.sigmoid().numpy()[:, :2]
     assert calibration.thresholds(probabilities, probabilities > [0.2, 0.7]) == pytest.approx([0.2, 0.7], abs=0.01)
+
+
+@pytest.mark.parametrize(("rows", "counted"), [(200, 200), (1200, 128)])
+def test_typicality_is_the_cosine_with_the_nearest_centre_of_64_rows_a_class_if_rows_are_many(train, rows, counted):
+    kinds = ["refund please", "parcel lost"]
+    table = pd.DataFrame({"text": [f"{kinds[at % 2]} {at}" for at in range(rows)], "label": np.arange(rows) % 2})
+    run = train(train=table, validation=table[:20].assign(text=table.text + "?"), label_examples=False)
+    sample = per_class(table.label.to_numpy(), counted // 2, run.options.seed)
+    stock = SentenceTransformer(str(run.path))
+    vectors = stock.encode(list(table.text[sample]), normalize_embeddings=True)
+    centres = normalize(pd.DataFrame(vectors).groupby(table.label[sample].to_numpy()).mean())
+    np.testing.assert_allclose(run.predictor().manifest.arrays["centres"], centres, atol=1e-5)
+    expected = (stock.encode(TEXTS, normalize_embeddings=True) @ centres.T).max(1)
+    np.testing.assert_allclose(run.predictor().predict(TEXTS, reject=0.1).typicality, expected, atol=1e-5)
 
 
 def test_the_saved_head_is_calibrated_and_rejects_at_the_stated_rate(run, train):
