@@ -1,5 +1,6 @@
 """The tools that we compare with, each called as its own documentation says."""
 
+import math
 import tempfile
 import time
 
@@ -18,9 +19,14 @@ def setfit(model_name: str, train: pd.DataFrame, test: pd.DataFrame, seed: int) 
         start = time.perf_counter()
         model = SetFitModel.from_pretrained(model_name)
         args = TrainingArguments(output_dir=folder, num_iterations=20, seed=seed, report_to="none")
-        Trainer(model=model, args=args, train_dataset=Dataset.from_pandas(train, preserve_index=False)).train()
+        trainer = Trainer(model=model, args=args, train_dataset=Dataset.from_pandas(train, preserve_index=False))
+        # SetFit 1.2 sets its batch size after the Trainer has noted 8, which sentence-transformers 6.4 then uses.
+        trainer.st_trainer._train_batch_size = args.embedding_batch_size
+        trainer.train()
         model.save_pretrained(folder)
         seconds = time.perf_counter() - start
+    steps = math.ceil(len(trainer.st_trainer.train_dataset) / args.embedding_batch_size)
+    assert trainer.st_trainer.state.global_step == steps, "SetFit did not train at its own batch size"
     predictions = np.array(model.predict(list(test.text)))
     macro_f1 = f1_score(test.label, predictions, average="macro")
     return {"accuracy": np.mean(predictions == test.label), "macro_f1": macro_f1, "seconds": seconds}
