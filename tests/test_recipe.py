@@ -18,6 +18,7 @@ from scl_finetune.options import Options
 from scl_finetune.training import recipe
 from scl_finetune.training.head import separation
 from scl_finetune.training.job import prepare
+from scl_finetune.training.label_examples import name_examples
 
 
 def head_bias(run):
@@ -51,6 +52,21 @@ def test_label_names_are_examples_only_where_the_rows_bear_them_out(encoder, nam
     descriptions = {label: f"{word} {word}" for label, word in zip(labels, words, strict=True)}
     described = prepare(job.corpus, given | {"label_descriptions": descriptions})
     assert len(described.rows) == len(job.rows) + 3
+
+
+@pytest.mark.parametrize(
+    ("names", "used"),
+    [
+        (["LOC", "NUM", "card"], 0),
+        (["loc", "Num", "card"], 0),
+        (["LOC", "card", "my"], 3),
+        (["location", "numeral", "zebra"], 3),
+        (["好评", "差评", "中评"], 3),
+    ],
+)
+def test_names_that_are_mostly_short_codes_give_no_examples(names, used):
+    classes = load_corpus(Options(train=[(f"text {at}", names[at % 3]) for at in range(12)])).classes
+    assert len({number for number, _ in name_examples(classes, tiny.tokenizer())}) == used
 
 
 def choices_for(rows, given=None, **changes):

@@ -100,7 +100,7 @@ def _start_from_rows(job: Job) -> None:
         described = description_examples(options.label_descriptions, classes, options.encoding)
         groups = {
             kind: examples
-            for kind, examples in [("names", name_examples(classes)), ("descriptions", described)]
+            for kind, examples in [("names", name_examples(classes, job.tokenizer)), ("descriptions", described)]
             if examples
         }
     elif options.label_descriptions is not None:

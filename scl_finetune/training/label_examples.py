@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,11 +31,18 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
 
 
-def name_examples(classes: Classes) -> list[tuple[int, str]]:
-    """Names in plain words, without what all of them begin with. "0", "A" and "cat_17" give none."""
+def _is_code(phrase: str, tokenizer: Any) -> bool:
+    """A few letters that are no word to the model, such as "loc". It learns their spelling, and that misleads it."""
+    return bool(re.fullmatch("[a-z]{2,4}", phrase)) and len(tokenizer.tokenize(f" {phrase}")) > 1
+
+
+def name_examples(classes: Classes, tokenizer: Any) -> list[tuple[int, str]]:
+    """Names in plain words, without what all of them begin with. "0", "A", "cat_17" and a set of codes give none."""
     words = [[word.lower() for word in _words(name)] for name in classes.names]
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*words, strict=False))))
     phrases = [" ".join(own[shared:]) for own in words]
+    if sum(_is_code(phrase, tokenizer) for phrase in phrases) > len(phrases) / 2:
+        return []
     counts = Counter(phrases)
     named = [
         (number, phrase) for number, phrase in enumerate(phrases) if counts[phrase] == 1 and len(phrase.encode()) > 1
