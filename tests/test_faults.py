@@ -11,7 +11,6 @@ import pytest
 import tiny
 import torch
 import yaml
-from safetensors.torch import load_file
 
 from scl_finetune import SCLError, finetune
 from scl_finetune.cli import main
@@ -28,13 +27,9 @@ OPTIONS = {
 }
 
 
-def weights(folder):
-    return load_file(Path(folder, "model.safetensors"))
-
-
 @pytest.fixture(scope="module")
 def unbroken(encoder, tmp_path_factory):
-    return weights(finetune(model=encoder, output_dir=tmp_path_factory.mktemp("unbroken"), **OPTIONS).path)
+    return tiny.weights(finetune(model=encoder, output_dir=tmp_path_factory.mktemp("unbroken"), **OPTIONS).path)
 
 
 def die_at(folder, encoder, event, name, count):
@@ -75,7 +70,7 @@ def test_resume_after_kill_equals_an_unbroken_run(encoder, unbroken, tmp_path, e
     Path("out").rename("moved")
     run = finetune(output_dir="moved", resume=True)
     assert run.metrics["train"].get("resumed_from") == resumed_from
-    tiny.assert_same(weights("moved"), unbroken, tolerance=0)
+    tiny.assert_same(tiny.weights("moved"), unbroken, tolerance=0)
     assert len(list(Path("moved").glob("checkpoint-*"))) <= 2
     assert finetune(output_dir="moved", resume=True).metrics == run.metrics
 
@@ -107,7 +102,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(command, encoder, un
     del settings["dropout"]  # as if the option were newer than the run
     record.write_text(yaml.safe_dump(settings))
     assert command(*again)[0] == 0
-    tiny.assert_same(weights("runs/demo-1"), unbroken, tolerance=0)
+    tiny.assert_same(tiny.weights("runs/demo-1"), unbroken, tolerance=0)
 
 
 def test_a_resume_does_not_let_the_recipe_pick_an_option_that_is_newer_than_the_run(encoder):

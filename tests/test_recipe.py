@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_predict
@@ -19,10 +18,6 @@ from scl_finetune.training import recipe
 from scl_finetune.training.head import separation
 from scl_finetune.training.job import prepare
 from scl_finetune.training.label_examples import name_examples
-
-
-def head_bias(run):
-    return load_file(run.path / "model.safetensors")["classifier.bias"].tolist()
 
 
 def test_the_paper_recipe_and_explicit_flags(train):
@@ -168,7 +163,7 @@ def test_many_classes_lower_lambda_gradually_and_switch_dropout_off():
 @pytest.mark.parametrize("kind", ["none", "balanced"])
 def test_on_few_rows_the_final_head_leans_away_from_a_large_class(train, kind):
     table = pd.concat([tiny.demo(1, 17), tiny.demo(2, 2)[lambda rows: rows.label == "billing"]])
-    large, *others = head_bias(train(train=table, class_weights=kind))
+    large, *others = tiny.weights(train(train=table, class_weights=kind))["classifier.bias"].tolist()
     assert others == pytest.approx([others[0]] * len(others)) and large < others[0]
 
 
@@ -195,7 +190,7 @@ def test_where_rows_teach_nothing_the_final_head_has_the_classes_shares(train, o
     words = " ".join(tiny.demo(3, 120).text).split()
     texts = [" ".join(row) for row in random.choice(words, (360, 6))]
     run = train(train=pd.DataFrame({"text": texts, "label": ["a"] * 240 + ["b"] * 120}), max_steps=2, **options)
-    large, small = head_bias(run)
+    large, small = tiny.weights(run)["classifier.bias"].tolist()
     assert large > small
     sizes = np.array([240, 120])
     assert recipe.final_prior(sizes, sizes / 360, separation=0.5) == pytest.approx([2 / 3, 1 / 3])

@@ -15,7 +15,6 @@ import tiny
 import torch
 import transformers
 import yaml
-from safetensors.torch import load_file
 from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer
 
@@ -27,10 +26,6 @@ from scl_finetune.training.job import prepare
 DEMO = tiny.demo()
 TEXTS = DEMO.text.tolist()
 LEARNING = {"max_steps": 60, "learning_rate": 3e-3, "freeze_embeddings": False}
-
-
-def weights(run):
-    return load_file(run.path / "model.safetensors")
 
 
 def stock_probabilities(path, inputs, labels, **settings):
@@ -97,15 +92,18 @@ def test_a_models_own_head_is_matched_by_name(train):
     tiny.tokenizer().save_pretrained("headed")
     run = train(model="headed", train=tiny.demo(3, 5), recipe="paper", learning_rate=1e-12)
     # Calibration scales the head.
-    assert torch.cosine_similarity(weights(run)["classifier.weight"], model.classifier.weight[[1, 2, 0]]).min() > 0.999
+    assert (
+        torch.cosine_similarity(tiny.weights(run)["classifier.weight"], model.classifier.weight[[1, 2, 0]]).min()
+        > 0.999
+    )
 
 
 def test_run_yaml_gives_the_same_run_whatever_ran_between(train):
     first = train(loss="triplet", negatives="bank", set={"warmup_steps": "0.5", "lr_scheduler_type": "cosine"})
     other = train(seed=1, loss="triplet", negatives="bank")
     again = finetune(config=first.path / "run.yaml")
-    tiny.assert_same(weights(again), weights(first), tolerance=0)
-    assert not torch.equal(weights(other)["classifier.weight"], weights(first)["classifier.weight"])
+    tiny.assert_same(tiny.weights(again), tiny.weights(first), tolerance=0)
+    assert not torch.equal(tiny.weights(other)["classifier.weight"], tiny.weights(first)["classifier.weight"])
     changed = finetune(config=first.path / "run.yaml", loss="supcon", epochs=0.2, scl_lambda=0.5)
     recorded = yaml.safe_load((changed.path / "run.yaml").read_text())
     assert (recorded["format_version"], recorded["lambda"], changed.metrics["train"]["steps"]) == (1, 0.5, 2)
@@ -133,11 +131,11 @@ def test_at_lambda_one_the_head_is_fitted_afterwards(train):
 def test_a_half_precision_checkpoint_trains_in_float32(train):
     tiny.model().base_model.bfloat16().save_pretrained("half")
     tiny.tokenizer().save_pretrained("half")
-    assert {weight.dtype for weight in weights(train(model="half")).values()} == {torch.float32}
+    assert {weight.dtype for weight in tiny.weights(train(model="half")).values()} == {torch.float32}
 
 
 def test_lora_is_merged_and_moves_only_linear_layers(train, encoder):
-    merged, base = weights(train(lora=True, lora_rank=2)), load_file(encoder / "model.safetensors")
+    merged, base = tiny.weights(train(lora=True, lora_rank=2)), tiny.weights(encoder)
     assert not any("lora" in name for name in merged)
     change = (
         merged["bert.encoder.layer.0.attention.self.query.weight"] - base["encoder.layer.0.attention.self.query.weight"]
@@ -159,7 +157,7 @@ def test_simcse_gives_an_encoder_for_sentence_transformers_and_for_a_later_run(t
     assert scores["alignment"] == pytest.approx(((first - second) ** 2).sum(1)[pairs.score >= 4].mean(), abs=1e-5)
     distances = torch.pdist(torch.from_numpy(np.concatenate([first, second])))
     assert scores["uniformity"] == pytest.approx((-2 * distances**2).exp().mean().log().item(), abs=1e-5)
-    assert not any("projection" in name or "classifier" in name for name in weights(run))
+    assert not any("projection" in name or "classifier" in name for name in tiny.weights(run))
     with pytest.raises(SCLError, match="embed"):
         run.predictor().predict(TEXTS)
     assert run.predictor().evaluate(pairs) == pytest.approx(scores)
@@ -197,7 +195,7 @@ def test_test_rows_choose_nothing(train):
         train(test=rows, best_metric="macro_f1", max_steps=8)
         for rows in (DEMO[:50], DEMO[50:99].assign(label="refund"))
     ]
-    tiny.assert_same(*map(weights, runs), tolerance=0)
+    tiny.assert_same(*map(tiny.weights, runs), tolerance=0)
     assert runs[0].metrics["train"]["best_step"] in (2, 4, 6, 8)
 
 
@@ -244,7 +242,9 @@ def test_no_dropout_trains_as_a_model_without_any_and_keeps_the_config(train, en
     rates = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     (plain / "config.json").write_text(json.dumps(config | rates))
     without = train(dropout=False, learning_rate=1e-2)
-    tiny.assert_same(weights(without), weights(train(model=plain, dropout=True, learning_rate=1e-2)), tolerance=0)
+    tiny.assert_same(
+        tiny.weights(without), tiny.weights(train(model=plain, dropout=True, learning_rate=1e-2)), tolerance=0
+    )
     assert not without.options.dropout and without.predictor().model.config.hidden_dropout_prob == 0.1
     with pytest.raises(SCLError, match="views would be equal"):
         train(views=2, dropout=False)
@@ -253,4 +253,4 @@ def test_no_dropout_trains_as_a_model_without_any_and_keeps_the_config(train, en
 def test_a_run_with_no_validation_rows_is_reproduced_with_its_confidence(train):
     tiny.demo(3, 12).to_csv("few.csv", index=False)
     first = train(train="few.csv", max_steps=8)
-    tiny.assert_same(weights(finetune(config=first.path / "run.yaml")), weights(first), tolerance=0)
+    tiny.assert_same(tiny.weights(finetune(config=first.path / "run.yaml")), tiny.weights(first), tolerance=0)

@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from scl_finetune import SCLError, SCLTrainer, SCLTrainingArguments, supcon_loss
 from scl_finetune.training.monitor import Monitor
@@ -150,7 +150,7 @@ def test_many_classes_get_the_class_aware_sampler():
 def legacy_model():
     """With LayerNorm tensors named gamma and beta, as bert-base-uncased has them."""
     tiny.model(dropout=0.1).save_pretrained("legacy")
-    weights = load_file("legacy/model.safetensors")
+    weights = tiny.weights("legacy")
     renamed = {
         name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): weight.clone()
         for name, weight in weights.items()

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 import transformers
 from datasets import Dataset
+from safetensors.torch import load_file
 
 from scl_finetune import SCLTrainer, SCLTrainingArguments
 from scl_finetune.data.tasks import DEMO
@@ -45,6 +46,11 @@ def _vocabulary():
     # Padding is 1, as RoBERTa and MPNet assume.
     tokens = dict.fromkeys(["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *letters, *words])
     return {token: number for number, token in enumerate(tokens)}
+
+
+def weights(saved):
+    """Of a run, or of a folder."""
+    return load_file(Path(getattr(saved, "path", saved), "model.safetensors"))
 
 
 def tokenizer(family="bert"):
