@@ -10,11 +10,13 @@ from scl_finetune.model.families import family_of
 from scl_finetune.model.features import features, why_padded
 from scl_finetune.model.layout import plan
 from scl_finetune.model.packing import traceable_pass
+from scl_finetune.model.surgery import pool_in_model
 from scl_finetune.model.walk import weights_of
 
 TEXTS = tiny.demo().text.tolist()
 # Short texts that share rows, equal ones that get a block of their own, and one long one.
 MIXED = [*TEXTS[:12], *[TEXTS[20]] * 14, " ".join(TEXTS[:9]), ""]
+CAN_AVERAGE = [family for family in tiny.PACKED if family != "modernbert"]
 
 
 def stock(model, batch, pooling):
@@ -71,7 +73,20 @@ def test_outputs_and_every_gradient_equal_the_stock_model(family, attention, pai
     tiny.assert_same(with_gradients(features, model, batch, pooling), expected)
 
 
-@pytest.mark.parametrize("family", [family for family in tiny.PACKED if family != "modernbert"])
+@pytest.mark.parametrize("family", CAN_AVERAGE)
+@pytest.mark.parametrize("thawed", [False, True])
+def test_a_frozen_averaging_layer_works_on_one_row_a_text_and_equals_the_stock_model(family, thawed):
+    model, batch = tiny.model(family).train(), encode(family)
+    pool_in_model(model, "mean")
+    parts, rows = family_of(model), []
+    _, _, value, _ = parts.linears(parts.layers[-1].requires_grad_(thawed))
+    expected = with_gradients(stock, model, batch, "cls")
+    value.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    tiny.assert_same(with_gradients(features, model, batch, "cls"), expected)
+    assert (rows == [len(MIXED)]) == (not thawed and family != "mpnet")  # its position bias weighs the tokens
+
+
+@pytest.mark.parametrize("family", CAN_AVERAGE)
 def test_the_pass_for_export_equals_the_stock_model(family):
     model, batch = tiny.model(family).eval(), encode(family, pairs=True)
     torch.testing.assert_close(traceable_pass(family_of(model), batch), stock(model, batch, "cls"))

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -54,16 +54,37 @@ def _masks(family: Bert, kind: str, layout: Layout, like: Tensor) -> list[Tensor
     return masks
 
 
+def _means(layout: Layout, hidden: Tensor) -> Tensor:
+    exact = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+    sums = exact.new_zeros(len(layout.lengths) + 1, hidden.shape[1]).index_add(0, layout.owners, exact)
+    return (sums[:-1] / layout.lengths[:, None]).to(hidden.dtype)
+
+
+def _attends_evenly(family: Bert, layer: Any, hidden: Tensor) -> bool:
+    """Whether its queries are zero and stay so, as the averaging layer's do. A GPU would have to be waited for."""
+    if not (hidden.is_cpu and family.can_average):
+        return False
+    query, _, value, _ = family.linears(layer)
+    if {type(query), type(value)} != {nn.Linear} or query.bias.any() or query.weight.any():
+        return False
+    learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())
+    return not learns and family.attention_bias(family.attention_kind(layer), 1, hidden) is None
+
+
 def _layer(
     family: Bert, layer: Any, layout: Layout, masks: list[Tensor | None], read: Tensor | None, hidden: Tensor
 ) -> Tensor:
     """One encoder layer. After attention, only the tokens in `read` go on."""
-    with kernels(hidden, layer.training):
-        heads = family.before_attention(layer, hidden)
     p = family.attention_dropout(layer) if layer.training else 0.0
-    context = _attention(heads, family.config.num_attention_heads, layout.blocks, masks, p, read is not None)
-    if read is not None:
-        context, hidden = context.index_select(0, read), hidden.index_select(0, read)
+    if read is not None and p == 0 and _attends_evenly(family, layer, hidden):
+        _, _, value, _ = family.linears(layer)
+        context, hidden = value(_means(layout, hidden)), hidden.index_select(0, read)
+    else:
+        with kernels(hidden, layer.training):
+            heads = family.before_attention(layer, hidden)
+        context = _attention(heads, family.config.num_attention_heads, layout.blocks, masks, p, read is not None)
+        if read is not None:
+            context, hidden = context.index_select(0, read), hidden.index_select(0, read)
     with kernels(hidden, layer.training):
         return family.after_attention(layer, context, hidden)
 
@@ -116,7 +137,5 @@ def packed_pass(family: Bert, layout: Layout, tokens: Tensor, pooling: Pooling) 
 
     pooled = {"cls": hidden.index_select(0, layout.starts) if needs_mean else hidden}
     if needs_mean:
-        exact = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
-        sums = exact.new_zeros(len(layout.lengths) + 1, hidden.shape[1]).index_add(0, layout.owners, exact)
-        pooled["mean"] = (sums[:-1] / layout.lengths[:, None]).to(hidden.dtype)
+        pooled["mean"] = _means(layout, hidden)
     return pooled[pooling], family.head(pooled[family.head_pooling])
