@@ -2,7 +2,7 @@
 
 import peers
 from common import MINILM, Results, arguments, load, scratch
-from few_shot import ours
+from few_shot import ALL_ROWS, changed, ours
 from sklearn.metrics import roc_auc_score
 
 from scl_finetune import finetune
@@ -45,14 +45,18 @@ if __name__ == "__main__":
     def verdict(task):
         runs = results.frame().query("task == @task")
         scores = 100 * runs.pivot_table("accuracy", "seed", "method")
-        low, high = paired_interval((scores.ours - scores[scores.drop(columns="ours").mean().idxmax()]).to_numpy())
+        stock = scores[scores.filter(like="stock").mean().idxmax()]
         print(task, runs.groupby("method")[["accuracy", "seconds"]].mean().round(4), sep="\n")
-        print(f"ours, less the stock Trainer's better rate: {low:+.1f} to {high:+.1f}")
+        for method in scores.filter(like="ours"):
+            low, high = paired_interval((scores[method] - stock).to_numpy())
+            print(f"{method}, less the stock Trainer's better rate: {low:+.1f} to {high:+.1f}")
 
     trec, banking = ([load(data, task, split) for split in ("train", "test")] for task in ("trec", "banking77"))
     # One seed cannot tell a point's difference on trec's 500 test rows. Three show that the lower rate suits it.
     for seed in range(10):
         race(trec, seed, "trec", options.parts, RATES if seed < 3 else [min(RATES)])
+        if "ours" in options.parts:  # the stock Trainer holds no rows out
+            results.measure(changed, MINILM, *trec, seed, ALL_ROWS, task="trec", seed=seed, method="ours, all rows")
     if {"stock", "ours"} <= set(options.parts):
         verdict("trec")
     race(banking, 0, "banking77", options.parts)
