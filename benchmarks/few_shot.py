@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import peers
-from common import MINILM, Results, arguments, load, scratch
+from common import BERT, MINILM, Results, arguments, load, scratch
 
 from scl_finetune import finetune
 from scl_finetune.data.corpus import load_corpus
@@ -85,7 +85,7 @@ def names_used(train, seed, kind):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, "suite", "64", "mpnet", "ablation", "names", "unbalanced").parse_args()
+    options = arguments(__doc__, "suite", "64", "mpnet", "bert", "ablation", "names", "unbalanced").parse_args()
     results = Results(options.results, "few_shot")
 
     def measure(method, function, task, shots, seed, *more, model=MINILM, test_rows=1000):
@@ -116,6 +116,9 @@ if __name__ == "__main__":
         measure("setfit", peers.setfit, task, 64, seed)
     for task in ("banking77", "clinc150") if "mpnet" in options.parts else []:
         measure("ours", changed, task, 5, 0, {}, model=MPNET, test_rows=5000)
+    for task in SMALL if "bert" in options.parts else []:
+        for method, changes in [("ours", {}), ("plain CE", PLAIN_CE)]:
+            measure(method, changed, task, 8, 0, changes, model=BERT)
     if "unbalanced" in options.parts:
         uneven = Results(options.results, "unbalanced")
         for seed, task in product(range(2), ("cr", "sst5", "ag_news")):
@@ -133,5 +136,5 @@ if __name__ == "__main__":
                 lead = (paired[method] - paired.setfit).to_numpy()
                 print(f"sst2, {method}, less SetFit: {lead.mean():+.1f}", np.round(paired_interval(lead), 1))
         if "seconds" in table:
-            timed = table.query("seed == 0 and shots < 64")
+            timed = table.query("seed == 0 and shots < 64").dropna(subset="seconds")
             print(timed.pivot_table("seconds", "task", "method", "sum", margins=True).round(1))
